@@ -1,0 +1,1 @@
+"""Sources of examples, and the order in which they are read. Imports no TensorFlow."""
