@@ -1,0 +1,194 @@
+"""Finds and opens files, local or remote."""
+
+import contextlib
+import dataclasses
+import glob
+import gzip
+import os
+import re
+import unicodedata
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from neurst_like.errors import ConfigError
+from neurst_like.extras import require
+
+Location = str | os.PathLike[str]
+"""A file, a folder, a glob or an fsspec URL."""
+Locations = Location | Sequence[Location]
+
+GZIP_MAGIC = b"\x1f\x8b\x08"
+
+_STRAYS = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "_temporary"}
+_STRAYS |= {"_success", "_metadata", "_common_metadata"}
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "created")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class File:
+    """One file. Its repr changes whenever its content may have, so it serves as a cache key."""
+
+    path: str
+    name: str
+    """The path below the folder that was searched, with forward slashes."""
+    size: int
+    version: int | str
+
+    @property
+    def suffix(self) -> str:
+        """The lower-case extension, ignoring `.gz`."""
+        return os.path.splitext(self.name.lower().removesuffix(".gz"))[1]
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Any]:
+        """The bytes as stored."""
+        if is_remote(self.path):
+            with _reaching(self.path) as (filesystem, path), filesystem.open(path, "rb") as stream:
+                yield stream
+            return
+        with contextlib.ExitStack() as stack:
+            try:
+                stream = stack.enter_context(open(self.path, "rb"))
+            except OSError as error:
+                raise _unreadable(self.path, error) from error
+            yield stream
+
+    @contextlib.contextmanager
+    def open_unpacked(self) -> Iterator[Any]:
+        """The bytes, after gunzip if they need it. Browsers unpack files and keep the name."""
+        with self.open() as stream:
+            packed = stream.read(len(GZIP_MAGIC)) == GZIP_MAGIC
+            stream.seek(0)
+            try:
+                yield gzip.GzipFile(fileobj=stream) if packed else stream
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                raise ConfigError(
+                    f"{self.path} is cut off or damaged ({error}). Copy it again."
+                ) from error
+
+    def read(self) -> bytes:
+        with self.open() as stream:
+            return stream.read()
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def find(locations: Locations) -> list[File]:
+    """Every file at the locations but strays, in an order that is the same on every system."""
+    found: list[File] = []
+    for location in [locations] if isinstance(locations, str | os.PathLike) else locations:
+        path = os.fspath(location).removeprefix("file://")
+        if not path:
+            raise ConfigError("The data's path is empty. Name a file, a folder, a glob or a URL.")
+        listing = _list_remote(path) if is_remote(path) else _list_local(path)
+        files = sorted(listing, key=lambda file: (natural_order(file.name), file.name))
+        if not files:
+            raise ConfigError(f"There is no file at {path}. Check the path.")
+        found += files
+    if not found:
+        raise ConfigError("The list of data paths is empty. Name at least one.")
+    return found
+
+
+def natural_order(name: str) -> str:
+    """A sort key that puts `part-2` before `part-10`, whatever the case and Unicode form."""
+    folded = unicodedata.normalize("NFC", name).lower()
+    return re.sub(r"[0-9]+", lambda digits: f"{len(digits[0]):03}{digits[0]}", folded)
+
+
+def _is_stray(name: str) -> bool:
+    return any(
+        part.startswith((".", "~$", "_committed_", "_started_")) or part.lower() in _STRAYS
+        for part in name.split("/")
+    )
+
+
+def _list_local(path: str) -> Iterator[File]:
+    path = os.path.abspath(os.path.expanduser(path))
+    try:
+        if os.path.isfile(path):
+            yield _local_file(path, os.path.basename(path))
+        elif os.path.isdir(path):
+            yield from _walk(path, "", frozenset())
+        else:
+            root = _before_glob(path)
+            # `**` matches a folder and what is in it, so a file can be met twice.
+            files: set[File] = set()
+            for match in glob.iglob(path, recursive=True):
+                name = os.path.relpath(match, root)
+                if os.path.isdir(match):
+                    files.update(_walk(match, "" if name == "." else f"{name}/", frozenset()))
+                else:
+                    files.add(_local_file(match, name))
+            yield from (file for file in files if not _is_stray(file.name))
+    except OSError as error:
+        raise _unreadable(error.filename or path, error) from error
+
+
+def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[File]:
+    real = os.path.realpath(folder)
+    if real in ancestors:  # A link back up the tree.
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if _is_stray(entry.name):
+                continue
+            if entry.is_dir():
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
+            else:
+                yield _local_file(entry.path, prefix + entry.name)
+
+
+def _local_file(path: str, name: str) -> File:
+    status = os.stat(path)
+    # `cp -p` and `rsync` restore the modification time, but nothing can restore ctime.
+    return File(path, name, status.st_size, status.st_mtime_ns + status.st_ctime_ns)
+
+
+def _list_remote(url: str) -> Iterator[File]:
+    with _reaching(url) as (filesystem, path):
+        filesystem.invalidate_cache()
+        if glob.has_magic(path):
+            root, entries = _before_glob(path), filesystem.glob(path, detail=True)
+            for folder in [key for key, info in entries.items() if info["type"] == "directory"]:
+                entries.update(filesystem.find(folder, detail=True))
+        else:
+            root, entries = path.rstrip("/"), filesystem.find(path, detail=True)
+        for key, info in entries.items():
+            name = key.rpartition("/")[2] if key == root else key.removeprefix(root).lstrip("/")
+            if info["type"] == "file" and not key.endswith("/") and not _is_stray(name):
+                version = next((str(info[k]) for k in _VERSION_KEYS if info.get(k)), "")
+                yield File(filesystem.unstrip_protocol(key), name, info["size"], version)
+
+
+def _before_glob(path: str) -> str:
+    return re.split(r"[*?\[]", path)[0].rpartition("/")[0] or "/"
+
+
+@contextlib.contextmanager
+def _reaching(url: str) -> Iterator[tuple[Any, str]]:
+    fsspec = require("fsspec", "remote")
+    if url.startswith("s3://"):
+        require("s3fs", "remote")
+    try:
+        resolved = fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise ConfigError(f"Can't open {url}: {error}") from error
+    try:
+        yield resolved
+    except (FileNotFoundError, PermissionError) as error:
+        raise _unreadable(url, error) from error
+    except Exception as error:
+        # An outage is left as it is, since a restart may cure it. No restart finds credentials.
+        if type(error).__name__ == "NoCredentialsError":
+            raise ConfigError(f"Can't read {url}: {error}. Set the store's credentials.") from error
+        raise
+
+
+def _unreadable(path: str, error: OSError) -> ConfigError:
+    return ConfigError(
+        f"Can't read {path}: {error.strerror or error}. Check the path and your access to it."
+    )

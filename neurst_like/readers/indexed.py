@@ -1,0 +1,76 @@
+"""What all file sources share: a look-up, and subsets that keep the source's own attributes."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+import numpy as np
+import optree
+
+from neurst_like.data.source import Batch, Source, digest
+from neurst_like.readers.store import key_of
+
+LookUp = Callable[[np.ndarray], Batch]
+
+
+class Indexed(Source):
+    """A source whose fingerprint was worked out, over all its content, when it was indexed."""
+
+    def __init__(self, length: int, look_up: LookUp, fingerprint: str) -> None:
+        self._length = length
+        self._look_up = look_up
+        self._fingerprint = fingerprint
+        self._rows: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, indices: np.ndarray) -> Batch:
+        indices = np.asarray(indices, np.int64)
+        if indices.size and not 0 <= indices.min() <= indices.max() < self._length:
+            raise IndexError(f"Indices must be from 0 to {self._length - 1}.")
+        return self._look_up(indices if self._rows is None else self._rows[indices])
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def _kept(self, values: np.ndarray) -> np.ndarray:
+        """Of one value for each stored example, those of this subset."""
+        return values if self._rows is None else values[self._rows]
+
+    def subset(self, indices: np.ndarray) -> Self:
+        """The examples at `indices`, as a source of the same kind."""
+        indices = np.asarray(indices, np.int64)
+        part = copy.copy(self)
+        part._length = len(indices)
+        part._rows = indices if self._rows is None else self._rows[indices]
+        part._fingerprint = key_of(self._fingerprint, digest(indices))
+        return part
+
+
+def in_order(length: int, batch_size: int) -> Iterator[np.ndarray]:
+    """All indices, a batch at a time."""
+    for start in range(0, length, batch_size):
+        yield np.arange(start, min(start + batch_size, length))
+
+
+def chain(look_ups: Sequence[LookUp], lengths: Sequence[int]) -> LookUp:
+    """One look-up over several, laid end to end."""
+    starts = np.cumsum([0, *lengths])
+
+    def look_up(rows: np.ndarray) -> Batch:
+        if len(look_ups) == 1 or not len(rows):
+            return look_ups[0](rows)
+        owners = np.searchsorted(starts, rows, side="right") - 1
+        parts = [look_ups[i](rows[owners == i] - starts[i]) for i in np.unique(owners)]
+        back = np.argsort(np.argsort(owners, kind="stable"))
+        return optree.tree_map(lambda *leaves: np.concatenate(leaves)[back], *parts)
+
+    return look_up
+
+
+def objects(values: Sequence[object]) -> np.ndarray:
+    """Strings or bytes as an array. NumPy's own string types pad, and drop trailing NULs."""
+    array = np.empty(len(values), object)
+    array[:] = values
+    return array
