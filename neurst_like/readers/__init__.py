@@ -12,12 +12,11 @@ from neurst_like.readers.schema import TableSchema
 from neurst_like.readers.tables import read_table
 from neurst_like.readers.text import read_parallel_text, read_text
 from neurst_like.readers.tfrecords import read_tfrecords
-from neurst_like.readers.tokens import TokenSource, tokenize, train_vocabulary
+from neurst_like.readers.tokens import tokenize, train_vocabulary
 
 __all__ = [
     "ImageSource",
     "TableSchema",
-    "TokenSource",
     "hold_out",
     "mix",
     "read_images",

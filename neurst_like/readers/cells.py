@@ -12,7 +12,7 @@ _NUMBERS = {
     )
     for mark, groups in ((".", ","), (",", "."))
 }
-_DRESSED_NUMBER = re.compile(r"[(+-]?[$€£¥]? ?-?[0-9]+(?:[.,][0-9]+)* ?(?:[%$€£)-]| [a-z°]{1,4})?")
+_DRESSED_NUMBER = re.compile(r"[(+-]?[$€£¥]? ?(-?[0-9][0-9.,]*) ?(?:[%$€£)-]| [a-z°]{1,4})?")
 _TRAILING_ZEROS = re.compile(r"(-?[0-9]+)(?:[.,]0+|[.,]([0-9]*[1-9])0*)")
 
 
@@ -51,4 +51,6 @@ def number(folded: str, decimal: str) -> float | None:
 
 def looks_numeric(folded: str) -> bool:
     """Also true of `12 kg` and `$5`, which should be refused rather than become categories."""
-    return any(pattern.fullmatch(folded) for pattern in (*_NUMBERS.values(), _DRESSED_NUMBER))
+    if dressed := _DRESSED_NUMBER.fullmatch(folded):
+        folded = dressed[1]
+    return any(pattern.fullmatch(folded) for pattern in _NUMBERS.values())

@@ -30,7 +30,7 @@ def hold_out(source: Source, fraction: float = 0.1, seed: int = 0) -> tuple[Sour
             "Give a fraction between 0 and 1 that leaves an example on each."
         )
     if not isinstance(source, Indexed):
-        source = Indexed(len(source), source.read, source.fingerprint())
+        source = Indexed(len(source), source.read, source.fingerprint(), source.lengths)
     # NumPy has frozen RandomState's stream, so an upgrade moves no example across the split.
     order = np.random.RandomState(seed % 2**32).permutation(len(source))
     return source.subset(np.sort(order[held:])), source.subset(np.sort(order[:held]))
@@ -51,7 +51,13 @@ def mix(sources: Sequence[Source], weights: Sequence[float] | None = None) -> So
     first = sources[0]
     if isinstance(first, ImageSource):
         return ImageSource(sum(counts), look_up, fingerprint, first.image_shape, first.classes)
-    return Indexed(sum(counts), look_up, fingerprint)
+    sequence_lengths = [
+        source.lengths[np.arange(count) * len(source) // count]
+        for source, count in zip(sources, counts, strict=True)
+        if source.lengths is not None
+    ]
+    joined = np.concatenate(sequence_lengths) if sequence_lengths else None
+    return Indexed(sum(counts), look_up, fingerprint, joined)
 
 
 def _counts(lengths: list[int], weights: Sequence[float]) -> list[int]:
@@ -76,11 +82,14 @@ def _stretched(source: Source, count: int) -> LookUp:
 
 def _check_alike(sources: Sequence[Source]) -> None:
     def describe(source: Source) -> object:
+        fixed = 1 if source.lengths is None else 2  # The first axis of a set size.
         form = optree.tree_map(
-            lambda leaf: f"{'text' if leaf.dtype.kind in 'OU' else leaf.dtype}{leaf.shape[1:]}",
+            lambda leaf: f"{'text' if leaf.dtype.kind in 'OU' else leaf.dtype}{leaf.shape[fixed:]}",
             source.read(np.zeros(1, np.int64)),
         )
-        return (form, source.classes) if isinstance(source, ImageSource) else form
+        if isinstance(source, ImageSource):
+            return form, source.classes
+        return form if source.lengths is None else ("sequences", form)
 
     first = describe(sources[0])
     for number, source in enumerate(sources[1:], 2):

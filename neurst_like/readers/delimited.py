@@ -135,4 +135,9 @@ def _header(rows: list[Row], expected: Collection[str]) -> Row:
             return best
     # The first column may lack a name: pandas writes its index so.
     used = set().union(*(filled(row) for _, row in rows if len(row) == width)) - {0}
-    return next((item for item in rows if filled(item[1]) >= used), rows[0])
+    first = next((i for i, (_, row) in enumerate(rows) if filled(row) >= used), 0)
+    # A row with numbers is data, so the one above it is a header that leaves a column unnamed.
+    has_numbers = any(cells.looks_numeric(cells.fold(cell)) for cell in rows[first][1])
+    if first and has_numbers and len(filled(rows[first - 1][1])) > max(1, width / 2):
+        first -= 1
+    return rows[first]

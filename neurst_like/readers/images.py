@@ -129,7 +129,7 @@ def _checked_ids(
 
 
 def pixels_of_files(files: list[File], options: Options) -> Source:
-    shape = shape_of(options.size, options.channels, Encoded.of(files[0]).rgb_shape)
+    shape = shape_of(options.size, options.channels, Encoded.of(files[0]).rgb_shape())
 
     def load(row: int) -> tuple[np.ndarray, bytes]:
         encoded = Encoded.of(files[row])
@@ -144,7 +144,8 @@ def pixels_of_array(raw: Source, options: Options, where: str) -> Source:
     if sample.dtype.kind not in "buif":
         raise ConfigError(f"{where} holds {sample.dtype}, not pixels. Set `image_key`.")
     native = _channels_last(sample, where).shape[1:]
-    shape = shape_of(options.size, options.channels, lambda: (*native[:2], min(native[2], 3)))
+    default = native[0], native[1], min(native[2], 3)
+    shape = shape_of(options.size, options.channels, default)
     low, high = (0.0, 255.0) if sample.dtype == np.uint8 else _value_range(raw, where)
 
     def look_up(rows: np.ndarray) -> np.ndarray:

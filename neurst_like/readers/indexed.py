@@ -16,7 +16,10 @@ LookUp = Callable[[np.ndarray], Batch]
 class Indexed(Source):
     """A source whose fingerprint was worked out, over all its content, when it was indexed."""
 
-    def __init__(self, length: int, look_up: LookUp, fingerprint: str) -> None:
+    def __init__(
+        self, length: int, look_up: LookUp, fingerprint: str, lengths: np.ndarray | None = None
+    ) -> None:
+        self.lengths = lengths
         self._length = length
         self._look_up = look_up
         self._fingerprint = fingerprint
@@ -44,6 +47,7 @@ class Indexed(Source):
         part = copy.copy(self)
         part._length = len(indices)
         part._rows = indices if self._rows is None else self._rows[indices]
+        part.lengths = None if self.lengths is None else self.lengths[indices]
         part._fingerprint = key_of(self._fingerprint, digest(indices))
         return part
 
@@ -64,9 +68,18 @@ def chain(look_ups: Sequence[LookUp], lengths: Sequence[int]) -> LookUp:
         owners = np.searchsorted(starts, rows, side="right") - 1
         parts = [look_ups[i](rows[owners == i] - starts[i]) for i in np.unique(owners)]
         back = np.argsort(np.argsort(owners, kind="stable"))
-        return optree.tree_map(lambda *leaves: np.concatenate(leaves)[back], *parts)
+        return optree.tree_map(lambda *leaves: _concatenate(leaves)[back], *parts)
 
     return look_up
+
+
+def _concatenate(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Sequences come padded to the longest of their own part, so they may need more padding."""
+    if len({array.shape[1:] for array in arrays}) > 1:
+        width = max(array.shape[1] for array in arrays)
+        rest = [(0, 0)] * (arrays[0].ndim - 2)
+        arrays = [np.pad(array, [(0, 0), (0, width - array.shape[1]), *rest]) for array in arrays]
+    return np.concatenate(arrays)
 
 
 def objects(values: Sequence[object]) -> np.ndarray:

@@ -80,7 +80,7 @@ def _read(
             missing = "mask" if key in images else "image"
             raise ConfigError(f"{either[key].path} has no {missing}. Add one, or remove the file.")
     pairs = [(images[key], masks[key]) for key in keys]
-    shape = shape_of(options.size, options.channels, Encoded.of(pairs[0][0]).rgb_shape)
+    shape = shape_of(options.size, options.channels, Encoded.of(pairs[0][0]).rgb_shape())
 
     def load(row: int) -> tuple[np.ndarray, bytes]:
         image, mask = map(Encoded.of, pairs[row])

@@ -38,7 +38,7 @@ def is_image(file: File) -> bool:
     return file.suffix in _SUFFIXES
 
 
-def shape_of(size: Size, channels: int | None, default: Callable[[], Shape]) -> Shape:
+def shape_of(size: Size, channels: int | None, default: Shape) -> Shape:
     """The (height, width, channels) that was asked for, completed from `default`."""
     sides = (size, size) if isinstance(size, int) else size
     if sides is not None and not (
@@ -49,9 +49,8 @@ def shape_of(size: Size, channels: int | None, default: Callable[[], Shape]) -> 
         raise ConfigError(f"`size` is {size!r}. Give (height, width), up to {MAX_PIXELS:,} pixels.")
     if channels not in (None, 1, 3):
         raise ConfigError(f"`channels` is {channels!r}. Give 1 for grey or 3 for RGB.")
-    first = default()
-    height, width = sides or first[:2]
-    return height, width, channels or first[2]
+    height, width = sides or default[:2]
+    return height, width, channels or default[2]
 
 
 @dataclasses.dataclass(frozen=True)

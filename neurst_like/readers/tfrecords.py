@@ -159,7 +159,7 @@ def _decoded(records: Records, name: str, options: Options) -> Source:
             raise ConfigError(f"{where}: '{name}' is not one encoded image. Write it as bytes.")
         return Encoded(values[0], f"{where}, '{name}'")
 
-    shape = shape_of(options.size, options.channels, encoded(0).rgb_shape)
+    shape = shape_of(options.size, options.channels, encoded(0).rgb_shape())
 
     def load(row: int) -> tuple[np.ndarray, bytes]:
         image = encoded(row)

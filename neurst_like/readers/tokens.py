@@ -69,41 +69,18 @@ def _sample(sources: list[Source]) -> Iterator[str]:
                 yield from (str(line)[:_LEARNED_CHARACTERS] for line in side if line)
 
 
-class TokenSource(Indexed):
-    """Text as int32 ids of shape [n, max_length]: the pieces, the end mark, then zeros."""
-
-    def __init__(
-        self, sides: list[Blobs], structure: optree.PyTreeSpec, max_length: int, key: str
-    ) -> None:
-        super().__init__(len(sides[0]), self._pad, key)
-        self._sides = sides
-        self._structure = structure
-        self._max_length = max_length
-        self._lengths = np.stack([side.sizes() // 4 for side in sides], axis=1).astype(np.int32)
-
-    @property
-    def lengths(self) -> np.ndarray:
-        """The tokens in each example, end mark included: [n, 1], or [n, 2] for parallel text."""
-        return np.minimum(self._kept(self._lengths), self._max_length)
-
-    def _pad(self, rows: np.ndarray) -> Batch:
-        padded = np.zeros((len(self._sides), len(rows), self._max_length), np.int32)
-        for side, matrix in zip(self._sides, padded, strict=True):
-            for blob, row in zip(side.read(rows), matrix, strict=True):
-                ids = np.frombuffer(blob, np.int32)
-                length = min(len(ids), self._max_length)
-                row[: length - 1], row[length - 1] = ids[: length - 1], ids[-1]
-        return self._structure.unflatten(padded)
-
-
 def tokenize(
     source: Source,
     vocabulary: bytes,
     *,
     max_length: int = 256,
     too_long: Literal["refuse", "cut", "skip"] = "refuse",
-) -> TokenSource:
-    """Encodes every string of `source` with a SentencePiece model, once, into the cache."""
+) -> Source:
+    """Encodes every string of `source` with a SentencePiece model, once, into the cache.
+
+    A row is int32 ids: the pieces, the end mark, then zeros up to the longest of its batch.
+    The source's `lengths` count the longer side of each example, end mark included.
+    """
     if too_long not in ("refuse", "cut", "skip") or max_length < 2:
         raise ConfigError(
             f"too_long is {too_long!r} and max_length is {max_length}. "
@@ -113,8 +90,12 @@ def tokenize(
     key = key_of(source.fingerprint(), vocabulary)
     folder, _ = cached("tokens", key, lambda draft: _encode(source, vocabulary, draft))
     sides = [Blobs(folder / str(side)) for side in range(structure.num_leaves)]
-    tokens = TokenSource(sides, structure, max_length, key_of(key, max_length))
-    longest = tokens._lengths.max(axis=1)
+    longest = np.max([side.sizes() // 4 for side in sides], axis=0).astype(np.int32)
+
+    def look_up(rows: np.ndarray) -> Batch:
+        return structure.unflatten([_padded(side.read(rows), max_length) for side in sides])
+
+    tokens = Indexed(len(source), look_up, key_of(key, max_length), longest.clip(max=max_length))
     fits = longest <= max_length
     if too_long == "cut" or fits.all():
         return tokens
@@ -126,6 +107,16 @@ def tokenize(
         f"Example {row + 1} ({text[:40]!r}...) has {longest[row]} tokens, over the limit of "
         f"{max_length}. Raise `max_length`, or set `too_long` to 'cut' or 'skip'."
     )
+
+
+def _padded(blobs: list[bytes], max_length: int) -> np.ndarray:
+    width = min(max(map(len, blobs), default=0) // 4, max_length)
+    padded = np.zeros((len(blobs), width), np.int32)
+    for blob, row in zip(blobs, padded, strict=True):
+        ids = np.frombuffer(blob, np.int32)
+        last = min(len(ids), width) - 1
+        row[:last], row[last] = ids[:last], ids[-1]  # A row that is cut keeps its end mark.
+    return padded
 
 
 def _encode(source: Source, vocabulary: bytes, folder: Path) -> None:
