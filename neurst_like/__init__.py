@@ -1,1 +1,46 @@
-"""Train one Keras 3 model on any backend, with the same result."""
+"""Train one Keras 3 model on any backend, with the same result.
+
+Only the names in `__all__` are public. Each is imported on first use, so that the launcher and
+`--help` start without TensorFlow.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "Backend": "contracts.backend",
+    "ConfigError": "errors",
+    "Engine": "contracts.engine",
+    "GradAccumModel": "training.model",
+    "Result": "training.outputs",
+    "Service": "contracts.engine",
+    "Source": "data.source",
+    "SupervisedTask": "tasks.supervised",
+    "Task": "contracts.task",
+    "Topology": "cluster.topology",
+    "Trainer": "training.trainer",
+    "TrainingError": "errors",
+    "get_backend": "backends.registry",
+}
+
+__all__ = [
+    "Backend",
+    "ConfigError",
+    "Engine",
+    "GradAccumModel",
+    "Result",
+    "Service",
+    "Source",
+    "SupervisedTask",
+    "Task",
+    "Topology",
+    "Trainer",
+    "TrainingError",
+    "get_backend",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,7 +1,9 @@
 """Failures that the user can act on, and the exit status of each."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
+from typing import Any
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -20,8 +22,33 @@ class ConfigError(TrainingError, ValueError):
     exit_status = EXIT_BAD_INPUT
 
 
+class Stopped(TrainingError):
+    """A signal ended the run early, and its state has been saved."""
+
+    exit_status = EXIT_STOPPED
+
+
+class NotFiniteError(TrainingError):
+    """Raised on every rank at once, before the step's update is applied."""
+
+    def __init__(self, step: int, tensor: str) -> None:
+        super().__init__(
+            f"At step {step}, {tensor} is not finite. No checkpoint holds this step. "
+            "Lower the learning rate, clip gradients, or look for bad values in the data."
+        )
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Returns " Did you mean 'x'?" for the closest choice, or nothing if none is close."""
     by_lower = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f" Did you mean '{by_lower[close[0]]}'?" if close else ""
+
+
+def require_positive(whole: bool, /, **settings: Any) -> None:
+    """Refuses a setting that is neither None nor a number above zero."""
+    for name, value in settings.items():
+        number = isinstance(value, numbers.Integral if whole else numbers.Real)
+        if value is not None and (isinstance(value, bool) or not number or not value > 0):
+            noun = "whole number" if whole else "number"
+            raise ConfigError(f"{name} must be a positive {noun}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""The commands. None imports TensorFlow in the launching process."""

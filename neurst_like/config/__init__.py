@@ -1,0 +1,1 @@
+"""Gin, kept at the edge: nothing below this package imports it."""

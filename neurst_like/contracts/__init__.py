@@ -1,0 +1,1 @@
+"""What backends, tasks and the trainer expect of each other."""

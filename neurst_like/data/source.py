@@ -17,7 +17,14 @@ _HASHED_BYTES = 256 << 20
 
 
 class Source(abc.ABC):
-    """Examples that can be read in any order. Every replica sees the same source."""
+    """Examples that can be read in any order. Every replica sees the same source.
+
+    Attributes:
+        lengths: For sequences only, the length of each example. `read` then pads axis 1 with
+            zeros to the longest in the batch, and gives padding a weight of zero.
+    """
+
+    lengths: np.ndarray | None = None
 
     @abc.abstractmethod
     def __len__(self) -> int:

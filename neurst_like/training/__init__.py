@@ -1,0 +1,1 @@
+"""The step that is the same everywhere, and the loop around it."""

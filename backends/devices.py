@@ -1,0 +1,69 @@
+"""Chooses a process's devices and threads, which TensorFlow allows only before its first op."""
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from neurst_like.cluster.topology import Topology
+from neurst_like.errors import ConfigError
+
+_HIDE = 'or set CUDA_VISIBLE_DEVICES="" to train on CPUs'
+
+
+def use_one_device(topology: Topology) -> None:
+    """Gives this worker the GPU of its local rank, if the host has any."""
+    gpus = tf.config.list_physical_devices("GPU")
+    _require(gpus, topology.local_processes)
+    with _before_first_op():
+        _set_threads(topology, concurrent_ops=1)
+        if gpus:
+            _use(gpus[topology.local_rank : topology.local_rank + 1])
+
+
+def use_many_devices(topology: Topology) -> list[str]:
+    """Names a device for each replica: GPUs, or logical CPUs on a host that has none."""
+    gpus = tf.config.list_physical_devices("GPU")
+    _require(gpus, topology.replicas)
+    with _before_first_op():
+        _set_threads(topology, concurrent_ops=topology.replicas)
+        if gpus:
+            _use(gpus[: topology.replicas])
+        else:
+            tf.config.set_logical_device_configuration(
+                tf.config.list_physical_devices("CPU")[0],
+                [tf.config.LogicalDeviceConfiguration() for _ in range(topology.replicas)],
+            )
+    return [f"/device:{'GPU' if gpus else 'CPU'}:{index}" for index in range(topology.replicas)]
+
+
+def _require(gpus: list[tf.config.PhysicalDevice], replicas: int) -> None:
+    if 0 < len(gpus) < replicas:
+        raise ConfigError(
+            f"This host has {len(gpus)} GPU(s) for {replicas} replicas. Lower --replicas, {_HIDE}."
+        )
+
+
+def _use(gpus: list[tf.config.PhysicalDevice]) -> None:
+    tf.config.set_visible_devices(gpus, "GPU")
+    for gpu in gpus:
+        tf.config.experimental.set_memory_growth(gpu, True)
+
+
+def _set_threads(topology: Topology, concurrent_ops: int) -> None:
+    if topology.threads_per_op:
+        tf.config.threading.set_intra_op_parallelism_threads(topology.threads_per_op)
+    if topology.threads_per_op == 1 and not tf.config.list_physical_devices("GPU"):
+        # With a core for each replica, more threads would only take turns on it.
+        tf.config.threading.set_inter_op_parallelism_threads(concurrent_ops)
+
+
+@contextlib.contextmanager
+def _before_first_op() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ConfigError(
+            "TensorFlow was already running when the backend started. Call get_backend() before "
+            f"making any model, optimizer or tensor. ({error})"
+        ) from error

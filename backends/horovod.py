@@ -1,0 +1,77 @@
+"""Horovod's all-reduce over Gloo. None of its Keras wrappers is used: they don't synchronise."""
+
+import os
+import socket
+import threading
+
+import horovod.tensorflow.mpi_ops as engine
+import psutil
+import tensorflow as tf
+from horovod.runner.common.util.hosts import SlotInfo
+from horovod.runner.gloo_run import create_run_env_vars, create_slot_env_vars
+from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+
+from neurst_like.backends import devices
+from neurst_like.cluster.ports import wait_until_listening
+from neurst_like.cluster.topology import Topology, split_address
+from neurst_like.contracts.backend import Backend
+from neurst_like.contracts.engine import ENGINE_TIMEOUT_SECONDS
+from neurst_like.errors import ConfigError
+
+
+class Horovod(Backend):
+    def __init__(self, topology: Topology) -> None:
+        devices.use_one_device(topology)
+        rendezvous(topology)
+        engine.init()
+        super().__init__(topology)
+
+    def sum(self, vector: tf.Tensor) -> tf.Tensor:
+        # Horovod pairs tensors by name, and by default takes the name from the graph.
+        name = f"sum_{vector.dtype.name}_{vector.shape[0]}"
+        return engine._allreduce(vector, name=name, op=engine.Sum, ignore_name_scope=True)
+
+    def close(self) -> None:
+        engine.shutdown()
+
+
+def rendezvous(topology: Topology) -> None:
+    """Does for this process what `horovodrun` would, with rank 0 as the meeting point."""
+    slots = _slots(topology)
+    host, port = split_address(topology.coordinator)
+    os.environ.update(create_slot_env_vars(slots[topology.rank]))
+    os.environ.update(create_run_env_vars(host, [_interface(topology.host)], str(port)))
+    os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(ENGINE_TIMEOUT_SECONDS)
+    os.environ["HOROVOD_STALL_CHECK_DISABLE"] = "1"
+    if topology.rank == 0:
+        # Not Horovod's RendezvousServer, which listens on every interface.
+        server = RendezvousHTTPServer((topology.host, port), RendezvousHandler, False)
+        server.init(slots)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+    # Horovod gives up on a rendezvous that is not there within two seconds.
+    wait_until_listening(topology.coordinator)
+
+
+def _slots(topology: Topology) -> list[SlotInfo]:
+    hosts = [split_address(address)[0] for address in topology.addresses]
+    local_ranks = [hosts[:rank].count(host) for rank, host in enumerate(hosts)]
+    return [
+        SlotInfo(
+            hostname=host,
+            rank=rank,
+            size=len(hosts),
+            local_rank=local_rank,
+            local_size=hosts.count(host),
+            cross_rank=local_ranks[:rank].count(local_rank),
+            cross_size=local_ranks.count(local_rank),
+        )
+        for rank, (host, local_rank) in enumerate(zip(hosts, local_ranks, strict=True))
+    ]
+
+
+def _interface(host: str) -> str:
+    address = socket.gethostbyname(host)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return str(name)
+    raise ConfigError(f"No network interface of this host has the address {address} ({host}).")

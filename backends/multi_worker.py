@@ -1,0 +1,36 @@
+"""`tf.distribute.MultiWorkerMirroredStrategy`, for its collectives."""
+
+import tensorflow as tf
+
+from neurst_like import private
+from neurst_like.backends import devices
+from neurst_like.cluster.topology import Topology
+from neurst_like.contracts.backend import Backend
+from neurst_like.contracts.engine import ENGINE_TIMEOUT_SECONDS
+
+
+class MultiWorkerMirrored(Backend):
+    """Each process has one device, so variables stay plain and outside the strategy's scope.
+
+    In the scope, creating or reading a variable can be a collective: Keras 3's `fit` crashes
+    there, and one rank can't save or predict alone.
+    """
+
+    def __init__(self, topology: Topology) -> None:
+        devices.use_one_device(topology)
+        private.configure_coordination(topology.processes, ENGINE_TIMEOUT_SECONDS)
+        cluster = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            tf.train.ClusterSpec({"worker": list(topology.addresses)}),
+            task_type="worker",
+            task_id=topology.rank,
+            num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
+            rpc_layer="grpc",
+        )
+        self._strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster)
+        super().__init__(topology)
+
+    def sum(self, vector: tf.Tensor) -> tf.Tensor:
+        def on_replica() -> tf.Tensor:
+            return tf.distribute.get_replica_context().all_reduce("SUM", vector)
+
+        return self._strategy.experimental_local_results(self._strategy.run(on_replica))[0]

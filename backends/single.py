@@ -1,0 +1,12 @@
+"""One replica and no engine."""
+
+from neurst_like.backends import devices
+from neurst_like.cluster.topology import Topology
+from neurst_like.contracts.backend import Alone
+
+
+class Single(Alone):
+    def __init__(self, topology: Topology) -> None:
+        if topology.threads_per_op:  # A program that we did not launch keeps its own settings.
+            devices.use_one_device(topology)
+        super().__init__(topology)

@@ -1,0 +1,49 @@
+"""Keeps a second job out of a live run folder."""
+
+import contextlib
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from neurst_like.errors import ConfigError
+
+_HELD = "NEURST_LIKE_LOCKED_BY_LAUNCHER"
+
+
+def held_for_workers(folder: Path) -> dict[str, str]:
+    """The environment that tells a worker that its launcher has the lock."""
+    return {_HELD: str(folder.resolve())}
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes `folder` and locks it. The kernel lets go when the process ends, however it ends."""
+    if os.environ.get(_HELD) == str(folder.resolve()):
+        yield
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("a+b", buffering=0)
+    except OSError as error:
+        raise ConfigError(f"Can't use {folder} as model_dir: {error.strerror}.") from error
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.seek(0)
+            owner = file.read().decode(errors="replace") or "another process"
+            raise ConfigError(
+                f"Another job ({owner}) is training in {folder}. Stop it, or use another "
+                "--model_dir."
+            ) from None
+        except OSError as error:
+            raise ConfigError(
+                f"The file system of {folder} can't lock files ({error.strerror}), so nothing "
+                "would keep two jobs apart. Mount it with locking, or use another --model_dir."
+            ) from error
+        with contextlib.suppress(OSError):  # The note is a courtesy, and the disk may be full.
+            file.truncate(0)
+            file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+        yield

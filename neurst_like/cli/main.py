@@ -1,0 +1,74 @@
+"""Finds the command, parses its flags, and turns its errors into a message and an exit status."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+from neurst_like.errors import EXIT_FAILED, ConfigError, TrainingError, suggest
+
+COMMANDS = {
+    "train": "Train the task that a gin file describes (also: python -m trainer).",
+    "parity": "Check that a task gives the same weights on every installed backend.",
+    "install": "Build a native engine into this environment.",
+    "doctor": "Say what is installed, what works, and how to mend the rest.",
+}
+_HELP = ("-h", "--help", "--helpfull", "--helpshort")
+
+
+def main(argv: Sequence[str]) -> int:
+    """Each command's module has `define(flags)` and `run(flags, arguments) -> exit status`."""
+    try:
+        return _dispatch(argv)
+    except TrainingError as error:
+        prefix = "" if error.exit_status > 2 else "error: "
+        print(f"{prefix}{error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return EXIT_FAILED
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    usage = f"usage: python -m neurst_like COMMAND [flags]\n\n{listing}"
+    if not argv:
+        raise ConfigError(f"Name a command.\n{usage}")
+    name, *rest = argv
+    if name in _HELP:
+        print(usage)
+        return 0
+    if name not in COMMANDS:
+        raise ConfigError(f"There is no command '{name}'.{suggest(name, COMMANDS)}\n{usage}")
+    command = importlib.import_module(f"neurst_like.cli.{name}")
+    values = flags.FlagValues()
+    command.define(values)
+    takes_arguments = getattr(command, "ARGUMENTS", "")
+    # After a script's name, flags are the script's own.
+    values.set_gnu_getopt(not getattr(command, "PASSES_FLAGS_ON", False))
+    flags.DEFINE_bool("help", False, "Show this text.", values, short_name="h")
+    try:
+        arguments = values([name, *("--help" if w in _HELP[2:] else w for w in rest)])[1:]
+    except flags.UnrecognizedFlagError as error:
+        hint = suggest(f"--{error.flagname}", [f"--{flag}" for flag in values])
+        raise ConfigError(f"There is no flag --{error.flagname}.{hint or ' See --help.'}") from None
+    except flags.Error as error:
+        raise ConfigError(str(error)) from None
+    if values.help:
+        print(f"usage: python -m neurst_like {name} [flags] {takes_arguments}".rstrip())
+        print(f"\n{COMMANDS[name]}\n")
+        print("\n".join(_described(values[flag]) for flag in values if len(flag) > 1))
+        return 0
+    if arguments and not takes_arguments:
+        raise ConfigError(
+            f"'{arguments[0]}' is not a flag. Flags have the form --name=value, in quotes if the "
+            "value has spaces."
+        )
+    return command.run(values, arguments)
+
+
+def _described(flag: flags.Flag) -> str:
+    default = "" if flag.default in (None, [], False) else f" Default: {flag.default}."
+    text = flag.help.replace(";\n    repeat", ". Repeat").rstrip(".")
+    return f"  --{flag.name}\n{flags.text_wrap(f'{text}.{default}', 100, '      ')}"

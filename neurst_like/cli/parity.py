@@ -1,0 +1,121 @@
+"""`parity`."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import flags
+
+from neurst_like.backends import registry
+from neurst_like.cli import options
+from neurst_like.console import Console, table
+from neurst_like.contracts.observer import Observer
+from neurst_like.errors import EXIT_FAILED, TrainingError
+from neurst_like.launch.job import Job
+from neurst_like.launch.supervisor import Interrupted, launch
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One backend's run: its result, each weight's checksum after each step, and final weights."""
+
+    result: dict[str, Any]
+    paths: list[str]
+    checksums: list[list[int]]
+    weights: Path
+
+
+class _Warnings(Observer):
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def emit(self, event: str, **fields: Any) -> None:
+        if event == "warning" and fields["message"] not in self._seen:
+            self._seen.add(fields["message"])
+            Console().emit(event, **fields)
+
+
+def define(values: flags.FlagValues) -> None:
+    options.define_gin(values)
+    flags.DEFINE_integer("steps", 20, "Steps to compare.", lower_bound=1, flag_values=values)
+    flags.DEFINE_integer("replicas", 2, "Replicas for each backend.", 1, flag_values=values)
+    flags.DEFINE_multi_string("backend", [], "A backend to try; by default all installed", values)
+
+
+def run(values: flags.FlagValues, arguments: list[str]) -> int:
+    options.read_config(values)
+    names = [name for name in values.backend if name != registry.REFERENCE]
+    for name in names:
+        registry.usable(name, values.replicas)
+    print(f"Comparing {values.steps} steps in exact mode with {registry.REFERENCE}.", flush=True)
+    rows = [["backend", "replicas", "weights_sha256", "largest difference", "examples/s"]]
+    faults = []
+    observer = _Warnings()
+    with tempfile.TemporaryDirectory() as folder:
+        reference = _trial(values, registry.REFERENCE, 1, Path(folder), observer)
+        rows.append(_row(reference, reference))
+        for name in names or _installed():
+            try:
+                trial = _trial(values, name, values.replicas, Path(folder), observer)
+            except Interrupted:
+                raise
+            except TrainingError as error:
+                rows.append([name, str(values.replicas), "failed", "", ""])
+                faults.append(f"{name} failed: {error}")
+                continue
+            rows.append(_row(trial, reference))
+            if place := _first_difference(trial, reference):
+                faults.append(f"{name} first differs from {registry.REFERENCE} {place}.")
+    print(table(rows), *faults or ["All are equal, bit for bit."], sep="\n")
+    return EXIT_FAILED if faults else 0
+
+
+def _installed() -> list[str]:
+    names = []
+    for name in registry.names():
+        if problem := registry.describe(name).problem():
+            print(f"Leaving out {name}: {problem}")
+        elif name != registry.REFERENCE:
+            names.append(name)
+    return names
+
+
+def _trial(
+    values: flags.FlagValues, name: str, replicas: int, folder: Path, observer: Observer
+) -> Trial:
+    weights = folder / f"{name}.npz"
+    arguments = {
+        "files": values.gin_file,
+        "params": values.gin_param,
+        "steps": values.steps,
+        "micro_batches": values.replicas,
+        "weights_file": str(weights),
+    }
+    target = "neurst_like.config.parity:trial"
+    job = Job(name, replicas, target, folder / name, arguments, threads_per_op=1)
+    return Trial(**launch(job, observer)[0], weights=weights)
+
+
+def _row(trial: Trial, reference: Trial) -> list[str]:
+    with np.load(trial.weights) as ours, np.load(reference.weights) as theirs:
+        largest = max(np.abs(ours[key] - theirs[key]).max(initial=0) for key in ours)
+    result = trial.result
+    return [
+        result["backend"],
+        str(result["replicas"]),
+        result["weights_sha256"][:16],
+        f"{largest:.3g}",
+        f"{result['examples_per_second']:,.0f}",
+    ]
+
+
+def _first_difference(trial: Trial, reference: Trial) -> str | None:
+    for step, pair in enumerate(zip(trial.checksums, reference.checksums, strict=False)):
+        for path, ours, theirs in zip(trial.paths, *pair, strict=True):
+            if ours != theirs:
+                return f"at step {step}, in {path}" if step else f"before step 1, in {path}"
+    if trial.result["weights_sha256"] != reference.result["weights_sha256"]:
+        return "in its final weights"
+    return None

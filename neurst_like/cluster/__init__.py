@@ -1,0 +1,1 @@
+"""Where this process stands in its job: environment in, frozen topology out."""

@@ -1,0 +1,59 @@
+"""The facts that an engine needs to join its peers."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Self
+
+from neurst_like.errors import ConfigError
+
+VARIABLE = "NEURST_LIKE_TOPOLOGY"
+LOOPBACK = "127.0.0.1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Topology:
+    """One process's place in a job.
+
+    Attributes:
+        rank: This process's index. Rank 0 is the chief.
+        processes: The number of worker processes in the job.
+        replicas: The number of replicas in the job: one a process, unless one process holds all.
+        local_rank: This process's index among the workers on its host.
+        local_processes: The number of workers on its host.
+        coordinator: `host:port` on rank 0's host, free for the engine's rendezvous.
+        addresses: `host:port` for each worker, free for the engine to listen on.
+        threads_per_op: Threads that one op may use. 0 leaves the choice to TensorFlow.
+    """
+
+    rank: int = 0
+    processes: int = 1
+    replicas: int = 1
+    local_rank: int = 0
+    local_processes: int = 1
+    coordinator: str = ""
+    addresses: tuple[str, ...] = ()
+    threads_per_op: int = 0
+
+    @property
+    def host(self) -> str:
+        """The address at which the other workers reach this one."""
+        return split_address(self.addresses[self.rank])[0]
+
+    def to_environment(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(dataclasses.asdict(self))}
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> Self | None:
+        """The topology that the launcher gave this process, if it was started by one."""
+        if VARIABLE not in environment:
+            return None
+        fields = json.loads(environment[VARIABLE])
+        return cls(**{**fields, "addresses": tuple(fields["addresses"])})
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ConfigError(f"'{address}' is not an address of the form host:port.")
+    return host, int(port)

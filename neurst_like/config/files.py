@@ -1,0 +1,159 @@
+"""Reads gin files without running anything that they import, and so without TensorFlow."""
+
+import dataclasses
+import io
+import tokenize
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from gin import config_parser
+
+from neurst_like.errors import ConfigError, suggest
+
+BUNDLED = Path(__file__).parent.parent / "configs"
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    selector: str
+    called: bool
+
+    def __repr__(self) -> str:
+        return f"@{self.selector}{'()' if self.called else ''}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Macro:
+    name: str
+
+    def __repr__(self) -> str:
+        return f"%{self.name}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """`scope/selector.parameter = value`. A macro's definition has no parameter."""
+
+    scope: str
+    selector: str
+    parameter: str
+    value: Any
+    place: str
+
+    @property
+    def key(self) -> str:
+        scoped = f"{self.scope}/{self.selector}" if self.scope else self.selector
+        return f"{scoped}.{self.parameter}" if self.parameter else scoped
+
+    def __str__(self) -> str:
+        return f"{self.key} = {self.value!r}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Files with their includes spelt out, then the command line's bindings, in order."""
+
+    imports: list[tuple[str, str]]  # Each statement, with its place.
+    bindings: list[Binding]
+
+    def value(self, key: str, default: Any = None) -> Any:
+        """The last value given to `key`, through macros."""
+        found = default
+        for binding in self.bindings:
+            if f".{binding.key}".endswith(f".{key}") and not binding.scope:
+                found = binding.value
+        return self.value(found.name, default) if isinstance(found, Macro) else found
+
+
+def read(files: Sequence[str], params: Sequence[str] = ()) -> Config:
+    config = Config([], [])
+    for name in files:
+        _add_file(config, name, ())
+    for param in params:
+        _add_text(config, param, f'--gin_param="{param}"', ())
+    return config
+
+
+def read_text(text: str) -> Config:
+    config = Config([], [])
+    _add_text(config, text, "the config", ())
+    return config
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Everything inside a bound value that is not a list, a tuple or a dict."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def find(name: str, including: Path | None = None) -> Path:
+    """The user's own file if there is one, else the bundled one."""
+    path = Path(name)
+    candidates = [path]
+    if including:
+        candidates.append(including.parent / path)
+    if path.parent in (Path("configs"), Path()):
+        candidates.append(BUNDLED / path.name)
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate
+    known = [f"configs/{file.name}" for file in sorted(BUNDLED.glob("*.gin"))]
+    known += [str(file) for file in path.parent.glob("*.gin")]
+    where = f", which {including} includes" if including else ""
+    raise ConfigError(f"There is no gin file {name}{where}.{suggest(name, known)}")
+
+
+class _Delegate(config_parser.ParserDelegate):
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
+        return Reference(scoped_configurable_name, evaluate)
+
+    def macro(self, macro_name: str) -> Macro:
+        return Macro(macro_name)
+
+
+def _add_file(config: Config, name: str, chain: tuple[Path, ...]) -> None:
+    path = find(name, chain[-1] if chain else None)
+    if chain and path.samefile(chain[-1]) and (BUNDLED / path.name).is_file():
+        path = BUNDLED / path.name  # The user's configs/x.gin builds on the bundled one.
+    if any(path.samefile(outer) for outer in chain):
+        raise ConfigError(f"{path} includes itself, through {chain[-1]}.")
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"Can't read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    _add_text(config, io.StringIO(text, newline=None).read(), str(path), (*chain, path))
+
+
+def _add_text(config: Config, text: str, origin: str, chain: tuple[Path, ...]) -> None:
+    def place(line: int | None) -> str:
+        return f"{origin}, line {line}" if chain and line else origin
+
+    try:
+        statements = list(config_parser.ConfigParser(text, _Delegate()))
+    except (SyntaxError, tokenize.TokenError) as error:
+        cause = str(error.args[0]).splitlines()[0].rstrip(".")
+        if "malformed node" in cause or "Unable to parse value" in cause:
+            cause = "the value can't be read"
+        raise ConfigError(
+            f"{place(getattr(error, 'lineno', None))}: {cause}. A binding is Name.parameter = "
+            "value, where text is in quotes ('text'), @name is a function and %NAME a macro."
+        ) from None
+    for statement in statements:
+        where = place(statement.location.line_num)
+        if isinstance(statement, config_parser.IncludeStatement):
+            _add_file(config, statement.filename, chain)
+        elif isinstance(statement, config_parser.ImportStatement):
+            config.imports.append((statement.format(), where))
+        elif isinstance(statement, config_parser.BindingStatement):
+            scope, selector, parameter, value, _ = statement
+            config.bindings.append(Binding(scope, selector, parameter, value, where))

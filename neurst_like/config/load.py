@@ -1,0 +1,161 @@
+"""Hands a config to gin, and finds the mistakes that gin would pass over or bury."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import gin
+
+from neurst_like.config import files
+from neurst_like.config.files import Binding, Config, Macro, Reference
+from neurst_like.config.register import register
+from neurst_like.errors import ConfigError, suggest
+
+# Gin offers no public way to list its names, which a suggestion needs.
+_REGISTRY = gin.config._REGISTRY
+_CONSTANTS = gin.config._CONSTANTS
+
+
+def load(config: Config) -> None:
+    """Replaces whatever gin holds with `config`, and locks it."""
+    register()
+    gin.clear_config()
+    for statement, place in config.imports:
+        _import(statement, place)
+    macros = [binding.key for binding in config.bindings if not binding.parameter]
+    for binding in _in_force(config):
+        _check(binding, macros)
+        try:
+            gin.parse_config(str(binding))
+        except ValueError as error:
+            raise ConfigError(f"{binding.place}: {str(error).splitlines()[0]}") from None
+    gin.finalize()
+
+
+def build(name: str) -> Any:
+    """Calls a configurable, and with it all that its bindings refer to."""
+    with plain_errors():
+        return gin.get_configurable(name)()
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turns what a wrong binding raises, inside a configurable, into one plain message."""
+    try:
+        yield
+    except Exception as error:
+        # Gin wraps an error once for each configurable on the way, and adds a line each time.
+        first, *_ = str(error).split("\n  In call to configurable")
+        if "In call to configurable" not in str(error):
+            raise
+        if isinstance(error, ConfigError):
+            raise ConfigError(first) from error
+        if isinstance(error, FileNotFoundError | IsADirectoryError | PermissionError):
+            raise ConfigError(f"{first.rstrip('.')}. Check the paths in the config.") from error
+        if "No values supplied by Gin" in first or "Required bindings for" in first:
+            cause = first.splitlines()[0].replace(".__init__()", "").rstrip(".")
+            raise ConfigError(f"The config is not complete: {cause}. Bind that in gin.") from error
+        if isinstance(error, ValueError | TypeError) and _raised_by_keras_constructor(error):
+            where = str(error).split("In call to configurable ")[1].split(" ")[0]
+            raise ConfigError(f"{where} refuses its bindings: {' '.join(first.split())}") from error
+        raise
+
+
+def unused(config: Config) -> Iterator[Binding]:
+    """The bindings that no call has read so far. Those that an override replaced don't count."""
+    operative = files.read_text(gin.operative_config_str()).bindings
+    used = {(*_target(binding), binding.scope) for binding in operative}
+    for binding in _in_force(config):
+        target, scope = _target(binding), binding.scope
+        read = any(
+            entry[:2] == target and (not scope or f"{entry[2]}/".startswith(f"{scope}/"))
+            for entry in used
+        )
+        if not read and not binding.place.startswith(str(files.BUNDLED)):
+            yield binding
+
+
+def _in_force(config: Config) -> list[Binding]:
+    return list({binding.key: binding for binding in config.bindings}.values())
+
+
+def _target(binding: Binding) -> tuple[str, str]:
+    if not binding.parameter:
+        return binding.selector, ""
+    return _REGISTRY.get_match(binding.selector).selector, binding.parameter
+
+
+def _import(statement: str, place: str) -> None:
+    if "__gin__" in statement:
+        raise ConfigError(
+            f"{place}: gin's dynamic registration is not supported. "
+            "Mark your functions with @gin.configurable instead."
+        )
+    try:
+        gin.parse_config(statement)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{place}: `{statement}` failed: {str(error).splitlines()[0]}. "
+            "A module must be installed, or lie in the working directory."
+        ) from error
+
+
+def _check(binding: Binding, macros: list[str]) -> None:
+    if binding.parameter:
+        accepted = _parameters(_configurable(binding.selector, binding.place))
+        if accepted is not None and binding.parameter not in accepted:
+            raise ConfigError(
+                f"{binding.place}: {binding.selector} has no parameter '{binding.parameter}'."
+                + (suggest(binding.parameter, accepted) or f" It takes {', '.join(accepted)}.")
+            )
+    for leaf in files.leaves(binding.value):
+        if isinstance(leaf, Reference):
+            _configurable(leaf.selector.rpartition("/")[2], binding.place)
+        elif leaf == Macro("gin.REQUIRED"):
+            raise ConfigError(
+                f"{binding.place}: {binding.key} has no value yet. "
+                f"Give it one with --gin_param=\"{binding.key}='...'\"."
+            )
+        elif isinstance(leaf, Macro) and leaf.name not in macros:
+            if not _CONSTANTS.matching_selectors(leaf.name):
+                hint = suggest(leaf.name, macros) or f" Add {leaf.name} = ... to the config."
+                raise ConfigError(f"{binding.place}: the macro {leaf!r} is not defined.{hint}")
+
+
+def _configurable(selector: str, place: str) -> Any:
+    matches = _REGISTRY.matching_selectors(selector)
+    if len(matches) > 1:
+        raise ConfigError(f"{place}: '{selector}' could be {' or '.join(matches)}. Say which.")
+    if not matches:
+        depth = selector.count(".") + 1
+        known = {".".join(name.split(".")[-depth:]) for name, _ in _REGISTRY.items()}
+        hint = suggest(selector, known) or " Import the module that marks it @gin.configurable."
+        raise ConfigError(f"{place}: nothing is called '{selector}'.{hint}")
+    return _REGISTRY[matches[0]].wrapped
+
+
+def _parameters(target: Any) -> list[str] | None:
+    """The names that `target` takes, following `**kwargs` up a class's bases. None means any."""
+    if inspect.isclass(target):
+        functions = [
+            vars(base)["__init__"] for base in target.__mro__[:-1] if "__init__" in vars(base)
+        ]
+    else:
+        functions = [target]
+    names: list[str] = []
+    for function in functions:
+        parameters = inspect.signature(function).parameters.values()
+        names += [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        if all(p.kind is not p.VAR_KEYWORD for p in parameters):
+            break
+    else:
+        # Keras's base classes take **kwargs only to refuse them.
+        if not target.__module__.startswith("keras."):
+            return None
+    return [name for name in dict.fromkeys(names) if name != "self"]
+
+
+def _raised_by_keras_constructor(error: Exception) -> bool:
+    calls = str(error).split("In call to configurable ")
+    return len(calls) > 1 and "<class 'keras." in calls[1]

@@ -1,0 +1,59 @@
+"""What a worker does for the commands that start from gin files."""
+
+from pathlib import Path
+from typing import Any
+
+import gin
+import keras
+
+from neurst_like.config import files as gin_files
+from neurst_like.config import load
+from neurst_like.contracts.backend import Backend
+from neurst_like.contracts.observer import Observer
+from neurst_like.files import write_text
+from neurst_like.training.identity import require_same_on_all_ranks
+from neurst_like.training.trainer import Trainer
+
+
+def configured_trainer(backend: Backend, config: gin_files.Config) -> Trainer:
+    final = {f"binding of {binding.key}": repr(binding.value) for binding in config.bindings}
+    require_same_on_all_ranks(backend, final)
+    # The user's modules may shuffle or split data as they are imported and called.
+    seed = config.value("Trainer.seed", 0)
+    keras.utils.set_random_seed(seed if isinstance(seed, int) and 0 <= seed < 2**32 else 0)
+    load.load(config)
+    return load.build("neurst_like.Trainer")
+
+
+def train(
+    backend: Backend, observer: Observer, files: list[str], params: list[str], model_dir: str
+) -> dict[str, Any]:
+    config = gin_files.read(files, params)
+    trainer = configured_trainer(backend, config)
+    recorder = _ConfigRecorder(observer, config, Path(model_dir) if backend.is_chief else None)
+    with load.plain_errors():
+        return trainer.train(model_dir, backend, _observer=recorder).as_dict()
+
+
+class _ConfigRecorder(Observer):
+    """Writes config.gin once the run has been accepted, by when the model has read its bindings."""
+
+    def __init__(self, inner: Observer, config: gin_files.Config, folder: Path | None) -> None:
+        self._inner = inner
+        self._config = config
+        self._folder = folder
+
+    @property
+    def stop_requested(self) -> bool:  # type: ignore[override]
+        return self._inner.stop_requested
+
+    def tick(self) -> None:
+        self._inner.tick()
+
+    def emit(self, event: str, **fields: Any) -> None:
+        if self._folder and event in ("start", "finish"):
+            write_text(self._folder / "config.gin", gin.operative_config_str())
+        if self._folder and event == "start":
+            for binding in load.unused(self._config):
+                self._inner.warn(f"{binding.place}: nothing has used the binding {binding.key}.")
+        self._inner.emit(event, **fields)

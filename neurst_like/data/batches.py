@@ -1,0 +1,115 @@
+"""Which examples make up each micro-batch of each step. Replicas don't come into it."""
+
+import abc
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import optree
+
+from neurst_like.data.cut import Cut
+from neurst_like.data.order import stream_indices
+from neurst_like.data.source import Batch, Source
+
+
+class Batches(abc.ABC):
+    """An endless supply of training steps, each of `count` micro-batches.
+
+    Attributes:
+        count: The number of micro-batches in a step.
+        varying_axes: The axes whose length may differ between micro-batches.
+    """
+
+    count: int
+    varying_axes: tuple[int, ...]
+
+    @abc.abstractmethod
+    def read(self, step: int, indices: Sequence[int]) -> list[Batch]:
+        """Those micro-batches of `step`, which counts from 0. Steps are asked for in order."""
+
+    @abc.abstractmethod
+    def sample(self) -> Batch:
+        """A micro-batch that shows the structure, dtypes and shapes of them all."""
+
+    @abc.abstractmethod
+    def examples(self, first_step: int, end_step: int) -> int:
+        """The number of examples in those steps."""
+
+    @abc.abstractmethod
+    def steps_in(self, epochs: float) -> int:
+        """The steps that it takes to see each example `epochs` times, rounded up."""
+
+    @abc.abstractmethod
+    def identity(self) -> dict[str, str | int]:
+        """What must not change between a run and its resumption."""
+
+    def position(self, step: int) -> dict[str, int]:
+        """What `seek` needs, beyond the step, to go on from `step`."""
+        return {}
+
+    def seek(self, position: dict[str, int]) -> None:  # noqa: B027
+        """Takes what `position` gave in an earlier run."""
+
+
+class FixedBatches(Batches):
+    """Every step takes the next `sum(cut.sizes)` examples, across the ends of epochs."""
+
+    def __init__(self, cut: Cut) -> None:
+        self.count = len(cut.sizes)
+        self.varying_axes = () if len(set(cut.sizes)) == 1 else (0,)
+        self._starts = cut.starts
+        self._rows = cut.starts[-1]
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """The number of examples in an epoch."""
+
+    def examples(self, first_step: int, end_step: int) -> int:
+        return (end_step - first_step) * self._rows
+
+    def steps_in(self, epochs: float) -> int:
+        return -(-round(epochs * len(self)) // self._rows)
+
+
+class SourceBatches(FixedBatches):
+    def __init__(self, source: Source, cut: Cut, seed: int) -> None:
+        super().__init__(cut)
+        self._source = source
+        self._seed = seed
+        if source.lengths is not None:
+            self.varying_axes += (1,)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def read(self, step: int, indices: Sequence[int]) -> list[Batch]:
+        return [self._read(step * self._rows, index) for index in indices]
+
+    def sample(self) -> Batch:
+        return self._read(0, 0)
+
+    def identity(self) -> dict[str, str | int]:
+        return {"number of examples": len(self), "training data": self._source.fingerprint()}
+
+    def _read(self, position: int, index: int) -> Batch:
+        start, stop = (position + edge for edge in self._starts[index : index + 2])
+        return self._source.read(stream_indices(start, stop, len(self), self._seed))
+
+
+def in_order(source: Source, rows: int, part: int = 0, parts: int = 1) -> Iterator[Batch]:
+    """One pass in batches of `rows`, the last perhaps short: every `parts`-th, from `part` on."""
+    for start in range(part * rows, len(source), parts * rows):
+        yield source.read(np.arange(start, min(start + rows, len(source))))
+
+
+def rows_of(batch: Batch) -> int:
+    return len(optree.tree_leaves(batch)[0])
+
+
+def take(batch: Batch, rows: slice | np.ndarray) -> Batch:
+    return optree.tree_map(lambda array: array[rows], batch)
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    return optree.tree_map(lambda *arrays: np.concatenate(arrays), *batches)

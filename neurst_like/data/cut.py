@@ -1,0 +1,57 @@
+"""Cuts a global batch into micro-batches, and only then shares those among replicas."""
+
+import dataclasses
+import itertools
+from typing import Self
+
+from neurst_like.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """The size of each micro-batch of one step."""
+
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, rows: int, size: int | None, count: int | None, replicas: int) -> Self:
+        """Cuts any batch: by `size` with a short last piece, or into near-equal pieces."""
+        if size:
+            return cls(tuple(min(size, rows - start) for start in range(0, rows, size)))
+        pieces = min(count or replicas, rows)
+        return cls(tuple(len(share(rows, pieces, index)) for index in range(pieces)))
+
+    @classmethod
+    def whole(cls, rows: int, size: int | None, count: int | None, replicas: int) -> Self:
+        """Cuts a training run's global batch, which `size` or `count` must divide."""
+        for name, value in (("micro_batch_size", size), ("update_cycle", count)):
+            if value and rows % value:
+                divisors = [d for d in range(1, rows + 1) if rows % d == 0]
+                nearest = min(divisors, key=lambda divisor: abs(divisor - (value or 0)))
+                raise ConfigError(
+                    f"{name} = {value} does not divide global_batch_size = {rows}. Try {name} = "
+                    f"{nearest}, or global_batch_size = {-(-rows // value) * value}."
+                )
+        if size and count and size * count != rows:
+            raise ConfigError(
+                f"update_cycle = {count} micro-batches of micro_batch_size = {size} don't make "
+                f"global_batch_size = {rows}. Set one of the two to None."
+            )
+        if not size and not count and rows < replicas:
+            raise ConfigError(
+                f"global_batch_size = {rows} can't be shared among {replicas} replicas. "
+                f"Raise it to at least {replicas}, or use fewer replicas."
+            )
+        return cls.of(rows, size, count, replicas)
+
+    @property
+    def starts(self) -> list[int]:
+        """Where each micro-batch starts in the global batch, and where the last one ends."""
+        return [0, *itertools.accumulate(self.sizes)]
+
+
+def share(count: int, parts: int, index: int) -> range:
+    """Part `index` of `range(count)`. Where the parts can't be equal, the first are longer."""
+    length, longer = divmod(count, parts)
+    start = index * length + min(index, longer)
+    return range(start, start + length + (index < longer))

@@ -1,0 +1,40 @@
+"""Runs an iterator ahead of its consumer, on a thread."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def prefetched(items: Iterable[T], ahead: int = 1) -> Iterator[Iterator[T]]:
+    """Yields the same items, and raises the same error at the same place."""
+    ready: queue.Queue[tuple[bool, Any]] = queue.Queue(ahead)
+    abandoned = threading.Event()
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put((True, item))
+                if abandoned.is_set():
+                    return
+            ready.put((False, None))
+        except BaseException as error:
+            ready.put((False, error))
+
+    def consume() -> Iterator[T]:
+        while (entry := ready.get())[0]:
+            yield entry[1]
+        if entry[1] is not None:
+            raise entry[1]
+
+    threading.Thread(target=produce, name="input", daemon=True).start()
+    try:
+        yield consume()
+    finally:
+        abandoned.set()
+        with contextlib.suppress(queue.Empty):
+            ready.get_nowait()

@@ -1,0 +1,47 @@
+"""Writes files so that a crash leaves the old content or the new, never a mixture."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from neurst_like.errors import TrainingError
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which takes the place of `path` if the block succeeds."""
+    aside = path.with_name(f".partial-{path.name}")
+    try:
+        with writing(path):
+            yield aside
+            sync(aside)
+            aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as aside:
+        aside.write_text(text, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failed write, such as to a full disk, into a plain message."""
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(
+            f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are "
+            "unharmed: mend that, and run the same command to go on."
+        ) from error
+
+
+def sync(path: Path) -> None:
+    """Returns once a file's content, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

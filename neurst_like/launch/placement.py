@@ -1,0 +1,53 @@
+"""Shares out the CPUs that the job was given."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from neurst_like.data.cut import share
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """The CPUs that a worker may run on, and how many of them it can keep busy."""
+
+    cpus: tuple[int, ...]
+    threads: int
+
+
+def seats(workers: int, cpus: Sequence[int], quota: float | None = None) -> list[Seat]:
+    """A separate set of CPUs for each worker, where there are enough and they are ours alone."""
+    usable = len(cpus) if quota is None else min(len(cpus), math.ceil(quota))
+    if usable < len(cpus) or workers > len(cpus):
+        # Under a quota, other containers use the same CPUs, and the kernel knows which are free.
+        return [Seat(tuple(cpus), max(1, usable // workers))] * workers
+    parts = [share(len(cpus), workers, worker) for worker in range(workers)]
+    return [Seat(tuple(cpus[index] for index in part), len(cpus) // workers) for part in parts]
+
+
+def given_cpus() -> list[int]:
+    """This process's CPUs, with those of one socket, and of one core, next to each other."""
+
+    def position(cpu: int) -> list[int]:
+        folder = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+        return [*_numbers(folder / "physical_package_id"), *_numbers(folder / "core_id"), cpu]
+
+    return sorted(os.sched_getaffinity(0), key=position)
+
+
+def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float | None:
+    """The CPUs' worth of time that the container may use, under cgroup v2 or v1."""
+    limits = _numbers(cgroup / "cpu.max") or [
+        *_numbers(cgroup / "cpu/cpu.cfs_quota_us"),
+        *_numbers(cgroup / "cpu/cpu.cfs_period_us"),
+    ]
+    return limits[0] / limits[1] if len(limits) == 2 else None
+
+
+def _numbers(path: Path) -> list[int]:
+    try:
+        return [int(word) for word in path.read_text().split() if word.isdecimal()]
+    except OSError:
+        return []

@@ -1,0 +1,179 @@
+"""The outer loop. Every rank runs it, and takes each decision from reduced values."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from neurst_like.checkpoints.format import Checkpoint
+from neurst_like.contracts.observer import Observer
+from neurst_like.data.batches import Batches
+from neurst_like.errors import NotFiniteError, Stopped
+from neurst_like.training.callbacks import Callbacks
+from neurst_like.training.feed import Stretch
+from neurst_like.training.keeper import Keeper
+from neurst_like.training.model import GradAccumModel
+from neurst_like.training.step import Step, Stop
+from neurst_like.training.summaries import Speed, Summaries
+
+_CALL_SECONDS = 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class Cadence:
+    last_step: int
+    summary_steps: int
+    eval_steps: int
+    checkpoint_steps: int
+
+    def next_pause(self, step: int) -> int:
+        """The first step after `step` at which there is something to do besides training."""
+        periods = (self.summary_steps, self.eval_steps, self.checkpoint_steps)
+        return min(self.last_step, *(step - step % period + period for period in periods))
+
+
+@dataclasses.dataclass
+class Loop:
+    model: GradAccumModel
+    compiled: Step
+    batches: Batches
+    cadence: Cadence
+    validate: Callable[[], dict[str, Any]]
+    callbacks: Callbacks
+    keeper: Keeper
+    summaries: Summaries
+    observer: Observer
+    step: int = 0
+    speed: Speed = dataclasses.field(default_factory=Speed)
+    _saved_step: int = -1
+    _in_epoch: bool = False
+    _validation: dict[str, Any] | None = None
+
+    def begin(self, found: Checkpoint | None) -> None:
+        """Starts the callbacks, and takes up where `found` left off."""
+        if found is None:
+            self.callbacks.begin(resuming=False)
+            return
+        self.step = self._saved_step = found.step
+        # What these hooks do to the variables, such as decay the rate, they have done already.
+        with self.keeper.variables.unchanged():
+            self.callbacks.begin(resuming=True)
+            if self.step % self.cadence.eval_steps:
+                self._begin_epoch()
+        self.callbacks.restore(found.facts["callbacks"], found.arrays)
+        self.batches.seek(found.facts["position"])
+        self.model.stop_training = found.facts["stopped_short_of"] == self.cadence.last_step
+        self.speed.earlier = found.facts["examples_per_second"]
+        for name in ("grid", "tally"):
+            if found.arrays[name].shape == getattr(self.compiled, name).shape:
+                setattr(self.compiled, name, found.arrays[name])
+
+    def run(self, stretches: Iterator[Stretch]) -> dict[str, Any]:
+        """Trains to the last step, or until a callback stops it. Returns the last validation."""
+        self.observer.emit("start", step=self.step, last_step=self.cadence.last_step)
+        try:
+            stop = self._train(stretches)
+        except NotFiniteError:
+            self._settle()  # The first rank to leave would end the job, a save in flight included.
+            raise
+        self._save()
+        self._settle()
+        if stop is Stop.SIGNAL:
+            raise Stopped(
+                f"Stopped by a signal at step {self.step}, with a checkpoint saved. "
+                "Start again with the same --model_dir to go on."
+            )
+        if stop is Stop.CALLBACK:
+            self.observer.notice(f"A callback ended training at step {self.step}.")
+        return self._end()
+
+    def _train(self, stretches: Iterator[Stretch]) -> Stop | None:
+        cadence = self.cadence
+        stretch = Stretch(self.step, self.step, [])
+        while self.step < cadence.last_step:
+            watched = self.callbacks.watch_batches and not self.model.stop_training
+            if not self._in_epoch and not self.model.stop_training:
+                self._begin_epoch()
+            if watched:
+                self.callbacks.hooks.on_train_batch_begin(self.step % cadence.eval_steps)
+            started = time.perf_counter()
+            if self.step == stretch.end:
+                stretch = next(stretches)
+            most = 1 if watched else self.speed.steps_in(_CALL_SECONDS)
+            end = min(self.step + most, stretch.end, cadence.next_pause(self.step))
+            outcome = self.compiled.run(
+                stretch.blocks,
+                self.step - stretch.first,
+                end - stretch.first,
+                stretch.first,
+                self._wish(),
+            )
+            if outcome.steps:
+                self.step += outcome.steps
+                self._validation = None
+                examples = self.batches.examples(self.step - outcome.steps, self.step)
+                self.speed.add(outcome.steps, examples, time.perf_counter() - started)
+                self._after_steps(watched)
+            if outcome.stop is not None:
+                return outcome.stop
+        return None
+
+    def _wish(self) -> Stop | None:
+        if self.observer.stop_requested:
+            return Stop.SIGNAL
+        return Stop.CALLBACK if self.model.stop_training else None
+
+    def _after_steps(self, watched: bool) -> None:
+        cadence, step = self.cadence, self.step
+        self.keeper.check()
+        self.summaries.show_progress(step, self.speed.rate)
+        if watched:
+            logs = self.summaries.values()
+            self.callbacks.hooks.on_train_batch_end((step - 1) % cadence.eval_steps, logs)
+        if step % cadence.eval_steps == 0:
+            self._end_epoch()
+        elif step % cadence.summary_steps == 0:
+            self.summaries.write(step, self.speed.rate, {})
+        if step % cadence.checkpoint_steps == 0:
+            self._save()
+
+    def _begin_epoch(self) -> None:
+        self._in_epoch = True
+        self.callbacks.hooks.on_epoch_begin(self.step // self.cadence.eval_steps)
+
+    def _end_epoch(self) -> None:
+        self._validation = self.validate()
+        logs = self.summaries.write(self.step, self.speed.rate, self._validation)
+        self._in_epoch = False
+        self.callbacks.hooks.on_epoch_end((self.step - 1) // self.cadence.eval_steps, logs)
+
+    def _end(self) -> dict[str, Any]:
+        """Comes after the last checkpoint: a run that is extended must not have seen any of it."""
+        if self.step % self.cadence.eval_steps:
+            self._end_epoch()
+        self.model.optimizer.finalize_variable_values(self.compiled.trained)
+        self.callbacks.hooks.on_train_end(self.summaries.logs)
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        if self._validation is None or self.callbacks.given or optimizer.use_ema:
+            self._validation = self.validate()  # The weights may just have been replaced.
+        return self._validation
+
+    def _save(self) -> None:
+        if self._saved_step == self.step:
+            return
+        self._saved_step = self.step
+        state, arrays = self.callbacks.state()
+        facts = {
+            "callbacks": state,
+            "position": self.batches.position(self.step),
+            "stopped_short_of": self.cadence.last_step if self.model.stop_training else None,
+            "examples_per_second": self.speed.rate,
+        }
+        arrays |= {"grid": self.compiled.grid, "tally": np.array(self.compiled.tally)}
+        self.keeper.save(self.step, facts, arrays)
+
+    def _settle(self) -> None:
+        self.keeper.wait()
+        self.model.backend.exchange(b"")

@@ -1,0 +1,105 @@
+"""Turns the step's running sums into what the user sees and metrics.jsonl keeps."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from neurst_like.contracts.observer import Observer
+from neurst_like.training.model import GradAccumModel
+from neurst_like.training.step import Step
+
+_NOTABLE_SHARE = 0.01
+
+Sink = Callable[[dict[str, Any]], None]
+
+
+@dataclasses.dataclass
+class Speed:
+    """Steady-state speed. The first call compiles, so it counts only until there is a second."""
+
+    earlier: float = 0.0
+    _calls: int = 0
+    _examples: int = 0
+    _seconds: float = 0.0
+    _step_seconds: float = float("inf")
+
+    def add(self, steps: int, examples: int, seconds: float) -> None:
+        self._calls += 1
+        if self._calls == 2:
+            self._examples, self._seconds = 0, 0.0
+        self._examples += examples
+        self._seconds += seconds
+        self._step_seconds = seconds / steps
+
+    @property
+    def rate(self) -> float:
+        return self._examples / self._seconds if self._calls else self.earlier
+
+    def steps_in(self, seconds: float) -> int:
+        return max(1, int(seconds / self._step_seconds))
+
+
+class Summaries:
+    """Training figures are means over the steps since the last line."""
+
+    def __init__(
+        self, model: GradAccumModel, step: Step, observer: Observer, sinks: Sequence[Sink]
+    ) -> None:
+        self.logs: dict[str, Any] = {}
+        self._model = model
+        self._step = step
+        self._observer = observer
+        self._sinks = sinks
+        self._warned = False
+
+    def show_progress(self, step: int, rate: float) -> None:
+        loss, weight = self._loss_and_weight()
+        mean = loss / weight if weight else 0.0
+        self._observer.emit("progress", step=step, loss=mean, examples_per_second=rate)
+
+    def values(self) -> dict[str, Any]:
+        state = [value for _, value in self._step.layout.parts(self._step.tally, "metric")]
+        return self._model.forward.results(*self._loss_and_weight(), state)
+
+    def write(self, step: int, rate: float, validation: dict[str, Any]) -> dict[str, Any]:
+        """Records one line, and returns the logs that callbacks are given."""
+        compiled, optimizer = self._step, self._model.optimizer
+        logs = self.values() if compiled.layout.scalar(compiled.tally, "count") else {}
+        logs |= {f"val_{name}": value for name, value in validation.items()}
+        line = {"step": step, **logs}
+        line["learning_rate"] = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
+        line["examples_per_second"] = rate
+        if hasattr(optimizer, "dynamic_scale"):
+            line["loss_scale"] = float(optimizer.dynamic_scale.numpy())
+            line["skipped_steps"], compiled.skipped = compiled.skipped, 0
+        if compiled.rounded_to_zero.any():
+            line["rounded_to_zero"] = int(compiled.rounded_to_zero.sum())
+            self._warn_of_rounding()
+        compiled.tally = np.zeros_like(compiled.tally)
+        compiled.rounded_to_zero = np.zeros_like(compiled.rounded_to_zero)
+        for sink in self._sinks:
+            sink(line)
+        self._observer.emit("record", values=line)
+        self.logs = logs
+        return logs
+
+    def _loss_and_weight(self) -> tuple[float, float]:
+        layout, tally = self._step.layout, self._step.tally
+        return float(layout.scalar(tally, "loss")), float(layout.scalar(tally, "weight"))
+
+    def _warn_of_rounding(self) -> None:
+        layout = self._step.layout
+        added = np.array([s.size for s in layout.segments]) * layout.scalar(
+            self._step.tally, "count"
+        )
+        shares = self._step.rounded_to_zero / np.maximum(added, 1)
+        if shares.max() > _NOTABLE_SHARE and not self._warned:
+            self._warned = True
+            self._observer.warn(
+                f"Exact mode added {shares.max():.0%} of the values in "
+                f"{layout.segments[int(shares.argmax())].label} as zero: they are over ten orders "
+                "of magnitude below the largest in that tensor. If they matter, rescale the inputs."
+            )

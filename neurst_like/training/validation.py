@@ -1,0 +1,56 @@
+"""One pass over a task's validation data."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from neurst_like.contracts.observer import Observer
+from neurst_like.contracts.task import Task
+from neurst_like.data.source import Batch, Source
+from neurst_like.training.datasets import as_data, one_pass
+from neurst_like.training.evaluation import Evaluator
+from neurst_like.training.feed import BatchSpec
+from neurst_like.training.model import GradAccumModel
+
+
+class Validation:
+    """Calling it is a collective that returns the loss and metrics, or nothing if no data."""
+
+    def __init__(
+        self,
+        task: Task,
+        model: GradAccumModel,
+        rows: int,
+        observer: Observer,
+        split: str = "validation",
+    ) -> None:
+        given = task.data(split)
+        self._data = None if given is None else as_data(given, split, model.model)
+        self._model = model
+        self._rows = rows
+        self._observer = observer
+        self._evaluator: Evaluator | None = None
+        if self._data is None:
+            return
+        if isinstance(self._data, Source):
+            sample = self._data.read(np.arange(min(2, len(self._data))))
+            self._spec = BatchSpec(sample, (0,) if self._data.lengths is None else (0, 1))
+        else:
+            sample = self._data.sample(2)
+            self._spec = BatchSpec(sample, (0,))
+        model.rehearse(sample, split)
+
+    def __call__(self) -> dict[str, Any]:
+        if (data := self._data) is None:
+            return {}
+        model, backend = self._model, self._model.backend
+        if self._evaluator is None:
+            self._evaluator = Evaluator(model.forward, self._spec, backend, model.options.seed)
+        # Read by process, not by replica: a pass over a shuffled dataset must be started once.
+        part, parts = backend.topology.rank, backend.topology.processes
+        batches: Iterator[tuple[int, Batch]] = (
+            (part + index * parts, batch)
+            for index, batch in enumerate(one_pass(data, self._rows, part, parts))
+        )
+        return self._evaluator(batches, self._observer.tick)
