@@ -31,6 +31,7 @@ class MultiWorkerMirrored(Backend):
 
     def sum(self, vector: tf.Tensor) -> tf.Tensor:
         def on_replica() -> tf.Tensor:
-            return tf.distribute.get_replica_context().all_reduce("SUM", vector)
+            # The strategy needs a tensor that names its device, which `identity` gives it here.
+            return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(vector))
 
         return self._strategy.experimental_local_results(self._strategy.run(on_replica))[0]

@@ -1,11 +1,13 @@
 """What is trained: a model, its data, a loss and metrics. A task never sees a rank."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+from neurst_like.errors import ConfigError
 
 
 class Objective(abc.ABC):
@@ -43,7 +45,7 @@ class Objective(abc.ABC):
 
 
 class Task(Objective):
-    """An `Objective` with a model and data. `Trainer` takes one."""
+    """An `Objective` with a model and data. Only `build_model`, `data` and `loss` are required."""
 
     @abc.abstractmethod
     def build_model(self) -> keras.Model:
@@ -51,4 +53,51 @@ class Task(Objective):
 
     @abc.abstractmethod
     def data(self, split: str) -> Any:
-        """The `"train"` or `"validation"` data: arrays, a `Source`, a `tf.data.Dataset` or None."""
+        """A split's examples: arrays, a `Source`, a `tf.data.Dataset`, or None if it has none.
+
+        Training asks for `"train"` and `"validation"`, and `evaluate` may ask for `"test"`.
+        """
+
+    def predict(self, model: keras.Model, batch: Any) -> Mapping[str, Sequence[Any]]:
+        """Named columns with a row for each example of `batch`, which is NumPy arrays.
+
+        It is called eagerly, on batches of `inputs` or of `data`. A row is a number, a string
+        or an array.
+        """
+        x, _, _ = keras.utils.unpack_x_y_sample_weight(batch)
+        outputs = model(x, training=False)
+        if not isinstance(outputs, dict):
+            flat = keras.tree.flatten(outputs)
+            outputs = {f"prediction{f'_{i}' if i else ''}": part for i, part in enumerate(flat)}
+        return {name: keras.ops.convert_to_numpy(part) for name, part in outputs.items()}
+
+    def score(self, split: str, predictions: Mapping[str, Sequence[Any]]) -> Mapping[str, float]:
+        """Metrics that need all of a split's predictions at once, in order, such as BLEU.
+
+        A task that overrides it has `predict` called on every batch of each validation.
+        """
+        return {}
+
+    def inputs(self, path: str) -> Any:
+        """The examples at `path`, which need no labels, for the `predict` command."""
+        raise ConfigError(
+            f"{type(self).__name__} can't read --input. Use --split, or give the task an "
+            "`inputs` method."
+        )
+
+    def serving(self, model: keras.Model) -> Any:
+        """For `export`: a `tf.function`, with an input signature, from raw input to a dict.
+
+        None exports the model as it is.
+        """
+        return None
+
+    def assets(self) -> Mapping[str, bytes]:
+        """Files that the model is no use without, such as a vocabulary, by name.
+
+        They are written to `assets/` in the run's folder and in an export.
+        """
+        return {}
+
+    def use_assets(self, assets: Mapping[str, bytes]) -> None:
+        """Takes an earlier `assets()`, before any other call, so that none is built again."""
