@@ -28,6 +28,14 @@ class Stopped(TrainingError):
     exit_status = EXIT_STOPPED
 
 
+class Interrupted(TrainingError):
+    """A signal ended the job, and nothing was saved."""
+
+
+class Crash(TrainingError):
+    """A failure that another try may not meet: a death, a stall, or an unforeseen exception."""
+
+
 class NotFiniteError(TrainingError):
     """Raised on every rank at once, before the step's update is applied."""
 

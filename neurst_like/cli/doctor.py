@@ -10,12 +10,14 @@ from neurst_like.backends import registry
 from neurst_like.errors import EXIT_FAILED, TrainingError
 from neurst_like.launch import placement
 from neurst_like.launch.probe import probe
+from neurst_like.launch.template import shared_template
 
 
 def define(values: flags.FlagValues) -> None:
     """It has no flags."""
 
 
+@shared_template()
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     """Fails only for a backend that is installed and doesn't work."""
     _show("python", f"{platform.python_version()} on {platform.machine()}")

@@ -12,9 +12,10 @@ from neurst_like.backends import registry
 from neurst_like.cli import options
 from neurst_like.console import Console, table
 from neurst_like.contracts.observer import Observer
-from neurst_like.errors import EXIT_FAILED, TrainingError
+from neurst_like.errors import EXIT_FAILED, Interrupted, TrainingError
 from neurst_like.launch.job import Job
-from neurst_like.launch.supervisor import Interrupted, launch
+from neurst_like.launch.supervisor import launch
+from neurst_like.launch.template import shared_template
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("backend", [], "A backend to try; by default all installed", values)
 
 
+@shared_template()
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.read_config(values)
     names = [name for name in values.backend if name != registry.REFERENCE]

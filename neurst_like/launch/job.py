@@ -3,17 +3,18 @@
 import contextlib
 import dataclasses
 import json
-import os
-import sys
-from collections.abc import Iterator, Mapping
+import socket
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from neurst_like import files
 from neurst_like.backends import registry
 from neurst_like.cluster.ports import reserved_addresses
 from neurst_like.cluster.topology import LOOPBACK, Topology
 from neurst_like.launch import placement
-from neurst_like.launch.child import Child
+from neurst_like.launch.process import Process, Spawned
+from neurst_like.launch.template import Template
 
 STALL_TIMEOUT = 600.0
 
@@ -40,57 +41,91 @@ class Job:
     saves_on_signal: bool = False
 
 
+class Worker(Process):
+    """A rank's process, and the launcher's end of the link to it."""
+
+    def __init__(
+        self,
+        job: Job,
+        topology: Topology,
+        seat: placement.Seat,
+        template: Template,
+        poll: Callable[[], None],
+    ) -> None:
+        name = f"rank {topology.rank}"
+        environment = {registry.VARIABLE: job.backend, **topology.to_environment()}
+        request = {
+            "target": job.target,
+            "arguments": job.arguments,
+            "environment": {**environment, **job.environment},
+            "cpus": seat.cpus,
+        }
+        self._unread = b""
+        self._asked = False
+        with contextlib.ExitStack() as on_failure:
+            log = on_failure.enter_context(_log(job, name))
+            log_start = log.tell()
+            self.link, theirs = socket.socketpair()
+            on_failure.enter_context(self.link)
+            with theirs:
+                pid = template.fork(request, log, theirs, poll)
+            on_failure.pop_all()
+        super().__init__(name, pid, log, log_start)
+
+    def receive(self) -> list[dict[str, Any]]:
+        """The messages that have arrived. It never waits."""
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            while data := self.link.recv(1 << 16, socket.MSG_DONTWAIT):
+                self._unread += data
+        *lines, self._unread = self._unread.split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def ask_to_stop(self) -> None:
+        if not self._asked:
+            self._asked = True
+            with contextlib.suppress(OSError):
+                self.link.send(b"stop\n")
+
+    def close(self) -> None:
+        super().close()
+        self.link.close()
+
+
 @contextlib.contextmanager
-def started(job: Job) -> Iterator[list[Child]]:
+def started(job: Job, template: Template, poll: Callable[[], None]) -> Iterator[list[Process]]:
     """Yields the job's processes, and leaves none of them behind."""
     engine = registry.describe(job.backend)
-    processes = job.replicas if engine.multi_process else 1
-    seats = placement.seats(processes, placement.given_cpus(), placement.cpu_quota())
+    count = job.replicas if engine.multi_process else 1
+    seats = placement.seats(count, placement.given_cpus(), placement.cpu_quota())
     # Replicas in one process share one pool of threads, which helps only if each can have two.
-    threads = seats[0].threads if seats[0].threads * processes >= 2 * job.replicas else 1
-    children: list[Child] = []
-    with reserved_addresses(LOOPBACK, processes + 1) as (coordinator, *addresses):
+    threads = seats[0].threads if seats[0].threads * count >= 2 * job.replicas else 1
+    processes: list[Process] = []
+    with reserved_addresses(LOOPBACK, count + 1) as (coordinator, *addresses):
         first = Topology(
-            processes=processes,
+            processes=count,
             replicas=job.replicas,
-            local_processes=processes,
+            local_processes=count,
             coordinator=coordinator,
             addresses=tuple(addresses),
             threads_per_op=job.threads_per_op or threads,
         )
         try:
-            for service in engine.services(first):
-                children.append(
-                    Child(service.name, service.command, service.environment, job.log_dir)
-                )
             for rank, seat in enumerate(seats):
                 topology = dataclasses.replace(first, rank=rank, local_rank=rank)
-                children.append(_worker(job, topology, seat))
-            yield children
+                processes.append(Worker(job, topology, seat, template, poll))
+            for service in engine.services(first):
+                log = _log(job, service.name)
+                processes.append(Spawned(service.name, service.command, service.environment, log))
+            yield processes
         finally:
-            for child in children:
-                child.kill()
-            for child in children:
-                child.close()
+            for process in processes:
+                process.kill()
+            for process in processes:
+                process.close()
 
 
-def _worker(job: Job, topology: Topology, seat: placement.Seat) -> Child:
-    defaults = {
-        "OMP_NUM_THREADS": str(topology.threads_per_op),
-        "PYTHONHASHSEED": "0",  # Or else ranks would order a set of class names differently.
-        "PYTHONUNBUFFERED": "1",
-    }
-    environment = {
-        **{name: value for name, value in defaults.items() if name not in os.environ},
-        "KERAS_BACKEND": "tensorflow",
-        registry.VARIABLE: job.backend,
-        **topology.to_environment(),
-        **job.environment,
-    }
-    command = [
-        sys.executable,
-        *("-m", "neurst_like.launch.worker"),
-        *(job.target, json.dumps(job.arguments)),
-    ]
-    rank = topology.rank
-    return Child(f"rank {rank}", command, environment, job.log_dir, rank, seat.cpus)
+def _log(job: Job, name: str) -> IO[bytes]:
+    path = job.log_dir / f"{name.lower().replace(' ', '-')}.log"
+    with files.writing(path):
+        job.log_dir.mkdir(parents=True, exist_ok=True)
+        return path.open("a+b")

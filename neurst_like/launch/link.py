@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from neurst_like.contracts.observer import Observer
-from neurst_like.launch.child import LINK, STOP_SIGNALS
+from neurst_like.launch.process import STOP_SIGNALS
 
 HEARTBEAT_SECONDS = 0.5
 
@@ -26,9 +26,9 @@ class Link(Observer):
         crossings: Gives the count that is odd while this process waits for its peers.
     """
 
-    def __init__(self) -> None:
-        self.crossings: Callable[[], int] = lambda: 0
-        self._socket = socket.socket(fileno=int(os.environ.pop(LINK)))
+    def __init__(self, descriptor: int) -> None:
+        self.crossings: Callable[[], int] = lambda: -1  # Waiting, until the engine has started.
+        self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._sending = threading.Lock()
         self._ticks = 0

@@ -1,5 +1,6 @@
 """Shares out the CPUs that the job was given."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -25,6 +26,15 @@ def seats(workers: int, cpus: Sequence[int], quota: float | None = None) -> list
         return [Seat(tuple(cpus), max(1, usable // workers))] * workers
     parts = [share(len(cpus), workers, worker) for worker in range(workers)]
     return [Seat(tuple(cpus[index] for index in part), len(cpus) // workers) for part in parts]
+
+
+def take_seat(cpus: Sequence[int]) -> None:
+    """In a worker, before it has other threads, which inherit both settings."""
+    os.sched_setaffinity(0, cpus)
+    # An engine's threads then wait their turn instead of breaking into the step. Some sandboxes
+    # forbid it, which costs only speed.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def given_cpus() -> list[int]:

@@ -1,5 +1,6 @@
 """Watches a job to its end, finds the first cause of a failure, and restarts."""
 
+import contextlib
 import os
 import select
 import signal
@@ -8,23 +9,25 @@ from typing import Any
 
 from neurst_like.backends import registry
 from neurst_like.contracts.observer import Observer
-from neurst_like.errors import EXIT_BAD_INPUT, EXIT_STOPPED, ConfigError, Stopped, TrainingError
-from neurst_like.launch.child import Child
-from neurst_like.launch.job import Job, started
+from neurst_like.errors import (
+    EXIT_BAD_INPUT,
+    EXIT_STOPPED,
+    ConfigError,
+    Crash,
+    Interrupted,
+    Stopped,
+    TrainingError,
+)
+from neurst_like.launch.job import Job, Worker, started
+from neurst_like.launch.process import Process
 from neurst_like.launch.signals import Requests
+from neurst_like.launch.template import Template
 from neurst_like.launch.watchdog import Watchdog
 
 _POLL_SECONDS = 0.1
 _AFTERSHOCK_SECONDS = 0.2
 _EXIT_SECONDS = 10.0
-
-
-class Crash(TrainingError):
-    """A failure that another try may not meet: a death, a stall, or an unforeseen exception."""
-
-
-class Interrupted(TrainingError):
-    """A signal ended the job, and nothing was saved."""
+_LEAST_IMPORT_SECONDS = 120.0
 
 
 def launch(job: Job, observer: Observer) -> list[Any]:
@@ -32,11 +35,14 @@ def launch(job: Job, observer: Observer) -> list[Any]:
     registry.usable(job.backend, job.replicas)
     requests = Requests()
     restarts = 0
-    with requests.listening():
+    with requests.listening(), contextlib.closing(Template()) as own_template:
         while True:
+            attempt = _Attempt(job, observer, requests)
             try:
-                with started(job) as children:
-                    return _Attempt(job, children, observer, requests).watch()
+                with started(job, Template.shared or own_template, attempt.poll) as processes:
+                    if restarts == job.max_restarts:
+                        own_template.close()
+                    return attempt.watch(processes)
             except Crash as crash:
                 if requests or restarts == job.max_restarts:
                     raise
@@ -46,26 +52,34 @@ def launch(job: Job, observer: Observer) -> list[Any]:
 
 
 class _Attempt:
-    def __init__(
-        self, job: Job, children: list[Child], observer: Observer, requests: Requests
-    ) -> None:
+    def __init__(self, job: Job, observer: Observer, requests: Requests) -> None:
         self._job = job
-        self._children = children
-        self._workers = [child for child in children if child.rank is not None]
         self._observer = observer
         self._requests = requests
-        self._watchdog = Watchdog(range(len(self._workers)), job.stall_timeout)
-        self._results: dict[Child, Any] = {}
-        self._reports: dict[Child, dict[str, Any]] = {}
+        self._began = time.monotonic()
+        self._processes: list[Process] = []
+        self._workers: list[Worker] = []
+        self._watchdog = Watchdog(0, job.stall_timeout)
+        self._results: dict[Process, Any] = {}
+        self._reports: dict[Process, dict[str, Any]] = {}
         self._warnings: set[str] = set()
-        self._stopping = False
+        self._announced = False
 
-    def watch(self) -> list[Any]:
+    def poll(self) -> None:
+        """Called while TensorFlow is being imported."""
+        self._pass_on_signals()
+        if time.monotonic() - self._began > max(self._job.stall_timeout, _LEAST_IMPORT_SECONDS):
+            raise Crash("Importing TensorFlow stalled. If that is only slow, raise --stall_timeout.")
+
+    def watch(self, processes: list[Process]) -> list[Any]:
+        self._processes = processes
+        self._workers = [process for process in processes if isinstance(process, Worker)]
+        self._watchdog = Watchdog(len(self._workers), self._job.stall_timeout)
         last = time.monotonic()
         while True:
-            select.select([w.link for w in self._workers if w.link], [], [], _POLL_SECONDS)
+            select.select([worker.link for worker in self._workers], [], [], _POLL_SECONDS)
             # Before reading: whatever a dead process had to say is then already here.
-            anyone_ended = any(child.status() is not None for child in self._children)
+            anyone_ended = any(process.status() is not None for process in processes)
             self._read()
             if len(self._results) == len(self._workers):
                 self._let_exit()
@@ -100,15 +114,17 @@ class _Attempt:
                         self._observer.emit(event, **message)
 
     def _pass_on_signals(self) -> None:
+        if not self._requests:
+            return
         if self._requests.insisted:
             raise Interrupted("Ended at once by a second signal, without a new checkpoint.")
-        if self._requests and not self._job.saves_on_signal:
+        if not self._job.saves_on_signal:
             raise Interrupted("Ended by a signal.")
-        if self._requests and not self._stopping:
-            self._stopping = True
+        if not self._announced:
+            self._announced = True
             self._observer.notice("Stopping and saving. Signal again to end at once.")
-            for worker in self._workers:
-                worker.ask_to_stop()
+        for worker in self._workers:
+            worker.ask_to_stop()
 
     def _let_exit(self) -> None:
         """The work is done. How a worker's engine takes the others' leaving no longer matters."""
@@ -120,43 +136,31 @@ class _Attempt:
     def _first_cause(self) -> TrainingError:
         """One failure sets off others within milliseconds, and they may be noticed first."""
         time.sleep(_AFTERSHOCK_SECONDS)
-        statuses = {child: child.status() for child in self._children}
+        ended = [process for process in self._processes if process.status() is not None]
         self._read()
-        dead = {
-            child: status
-            for child, status in statuses.items()
-            if status is not None and child not in self._reports
-        }
         # An engine aborts when it loses a peer, so any other death is the likelier cause.
-        for child, status in dead.items():
-            if status != -signal.SIGABRT and (status < 0 or not self._reports):
-                return _death(child, status)
-        if not self._reports:
-            return _death(*next(iter(dead.items())))
-        worker, report = min(self._reports.items(), key=lambda item: item[1]["time"])
+        unexplained = sorted(
+            (process for process in ended if process not in self._reports),
+            key=lambda process: process.status() == -signal.SIGABRT,
+        )
+        first = min(self._reports.items(), key=lambda item: item[1]["time"], default=None)
+        if first is None or (unexplained and first[1]["from_engine"]):
+            return Crash(unexplained[0].fate())
+        worker, report = first
         if not report["foreseen"]:
-            if dead and "tensorflow.python.framework.errors" in report["message"].splitlines()[0]:
-                return _death(*next(iter(dead.items())))
-            return Crash(f"{worker.name} failed: {report['message']}\n\nIts log is {worker.log}.")
+            return Crash(f"{worker.name} failed: {report['message']}")
         kind = {EXIT_BAD_INPUT: ConfigError, EXIT_STOPPED: Stopped}
         return kind.get(report["exit_status"], TrainingError)(report["message"])
 
     def _stall(self) -> Crash:
-        culprits = [child for child in self._children if child.is_suspended()]
+        culprits = [process for process in self._processes if process.is_suspended()]
         culprits = culprits or [self._workers[rank] for rank in self._watchdog.culprits()]
         for worker in self._workers:
-            os.kill(worker.process.pid, signal.SIGUSR1)
+            os.kill(worker.pid, signal.SIGUSR1)
         time.sleep(_AFTERSHOCK_SECONDS)
-        who = " and ".join(child.name for child in culprits)
+        who = " and ".join(process.name for process in culprits)
         cause = f"{who} stalled" if who else "Every rank is waiting on the engine or the network"
         return Crash(
             f"{cause}: no progress for {self._job.stall_timeout:g} s. If that is only slow, raise "
             f"--stall_timeout. The logs in {self._job.log_dir} show where each rank was."
         )
-
-
-def _death(child: Child, status: int) -> Crash:
-    if status == -signal.SIGKILL:
-        return Crash(f"{child.name} was killed (SIGKILL), by someone or for want of memory.")
-    how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited ({status}) early"
-    return Crash(f"{child.name} {how}. Its log, {child.log}, ends:\n{child.log_tail()}")

@@ -1,7 +1,6 @@
 """Tells a stalled job from a slow one, and says who holds it up."""
 
 import dataclasses
-from collections.abc import Sequence
 
 _LONGEST_TICK = 2.0
 
@@ -20,10 +19,10 @@ class Watchdog:
     may rightly spend long on the data.
     """
 
-    def __init__(self, ranks: Sequence[int], timeout: float) -> None:
+    def __init__(self, ranks: int, timeout: float) -> None:
         self.training = False
         self._timeout = timeout
-        self._pulses = {rank: _Pulse() for rank in ranks}
+        self._pulses = {rank: _Pulse() for rank in range(ranks)}
         self._clock = self._moved = 0.0
 
     def advance(self, seconds: float) -> None:

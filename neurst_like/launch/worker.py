@@ -2,47 +2,51 @@
 
 import contextlib
 import faulthandler
-import json
 import os
 import pkgutil
 import signal
 import sys
 import time
 import traceback
+from typing import Any, NoReturn
 
 from neurst_like.backends import registry
 from neurst_like.errors import EXIT_FAILED, TrainingError
+from neurst_like.launch import placement, template
 from neurst_like.launch.link import Echo, Link
 
 
-def main(target: str, arguments: str) -> None:
+def main(request: dict[str, Any], descriptor: int) -> NoReturn:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # The launcher asks where a stalled rank is.
-    link = Link()
+    placement.take_seat(request["cpus"])
+    link = Link(descriptor)
     try:
-        import neurst_like.contracts.backend  # noqa: F401  Slow, and no peer is waited for.
-
-        link.crossings = lambda: -1
+        with contextlib.suppress(OSError):
+            print(f"Process {os.getpid()} started at {time.strftime('%F %T')}.")
         # Before any of the user's code, which may run an op and so start TensorFlow without us.
         backend = registry.get_backend()
         link.crossings = backend.crossings
         link.take_signals()
         if backend.is_chief:
             sys.stdout = Echo(sys.stdout, link)
-        result = pkgutil.resolve_name(target)(backend, link, **json.loads(arguments))
+        result = pkgutil.resolve_name(request["target"])(backend, link, **request["arguments"])
         link.send("done", result=result)
         backend.exchange(b"")  # A rank that left first would look to the others like a crash.
+        link.crossings = lambda: 0
         backend.close()
     except BaseException as error:
         _fail(link, error)
+    sys.exit(0)
 
 
-def _fail(link: Link, error: BaseException) -> None:
+def _fail(link: Link, error: BaseException) -> NoReturn:
     foreseen = isinstance(error, TrainingError)
     link.send(
         "failed",
         time=time.monotonic(),
         foreseen=foreseen,
+        from_engine=type(error).__module__.startswith(("tensorflow.", "horovod.")),
         exit_status=getattr(error, "exit_status", EXIT_FAILED),
         message=str(error) if foreseen else _described(error),
     )
@@ -58,4 +62,4 @@ def _described(error: BaseException) -> str:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*template.serve(int(sys.argv[1])))

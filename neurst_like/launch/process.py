@@ -1,0 +1,109 @@
+"""Child processes that can't outlive the launcher."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_TAIL_BYTES = 4096
+_TAIL_LINES = 12
+_prctl = ctypes.CDLL(None).prctl
+
+
+class Process:
+    """A child that leads its own session, with the file that takes its output."""
+
+    def __init__(self, name: str, pid: int, log: IO[bytes], log_start: int) -> None:
+        self.name = name
+        self.pid = pid
+        self.log = log
+        self._log_start = log_start
+
+    def status(self) -> int | None:
+        """The exit status, negative for a signal. The child is not reaped, so its id stays ours."""
+        ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if ended is None:
+            return None
+        return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+
+    def is_suspended(self) -> bool:
+        return Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+
+    def kill(self) -> None:
+        """Ends the process, and any that it started."""
+        for send in (os.kill, os.killpg):
+            with contextlib.suppress(ProcessLookupError):
+                send(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._reap()
+        self.log.close()
+
+    def fate(self) -> str:
+        """Says how a process that has ended did so."""
+        status = self.status() or 0
+        if status == -signal.SIGKILL:
+            return f"{self.name} was killed (SIGKILL), by someone or for want of memory."
+        how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+        descriptor = self.log.fileno()
+        start = max(self._log_start, os.fstat(descriptor).st_size - _TAIL_BYTES)
+        lines = os.pread(descriptor, _TAIL_BYTES, start).decode(errors="replace").splitlines()
+        return "\n".join([f"{self.name} {how}.", *lines[-_TAIL_LINES:]])
+
+    def _reap(self) -> None:
+        os.waitpid(self.pid, 0)
+
+
+class Spawned(Process):
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log: IO[bytes],
+        inherited: Sequence[int] = (),
+    ) -> None:
+        launcher, log_start = os.getpid(), log.tell()
+        self._popen = subprocess.Popen(
+            command,
+            env={**os.environ, **environment},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=inherited,
+            preexec_fn=lambda: bind_to(launcher),
+        )
+        super().__init__(name, self._popen.pid, log, log_start)
+
+    def _reap(self) -> None:
+        self._popen.wait()
+
+
+def bind_to(launcher: int) -> None:
+    """In a new child: has the kernel kill it when the launcher goes, even by kill -9."""
+    os.setsid()
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != launcher:
+        os._exit(1)
+    # Held back until a worker is ready to save. A service never takes them: schedulers signal
+    # every process, and the workers need the servers in order to agree on a last step.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+
+@contextlib.contextmanager
+def adopting_orphans() -> Iterator[None]:
+    """Makes this process the parent of any descendant whose own parent exits in the block."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        yield
+    finally:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 0)
