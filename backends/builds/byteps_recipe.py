@@ -18,8 +18,15 @@ _RECEIVERS_SPIN = "ps-lite's receiving threads retry without waiting."
 _NO_SOCKET_FILES = "Socket files outlive a killed worker, and serve only workers of one machine."
 _NO_NAMED_MEMORY = "Named shared memory collides between workers, and outlives a killed one."
 _LEAK = "ps-lite leaks memory with every message."
-_SLOW_HANDSHAKE = "ZeroMQ drops a connection whose peer pauses for 30 s during the handshake."
-_NO_HANDSHAKE_LIMIT = "int never = 0; zmq_setsockopt({}, ZMQ_HANDSHAKE_IVL, &never, sizeof never);"
+_ZMQ_LIMITS = (
+    "ZeroMQ drops a connection whose peer pauses for 30 s during the handshake, and when it has "
+    "1,000 messages queued, ps-lite blocks with the lock that receiving needs."
+)
+_LIFT_ZMQ_LIMITS = (
+    "int none = 0; for (int limit : {ZMQ_HANDSHAKE_IVL, ZMQ_SNDHWM, ZMQ_RCVHWM})\n"
+    "CHECK_EQ(zmq_setsockopt(SOCKET, limit, &none, sizeof none), 0) << zmq_strerror(errno);"
+)
+_NOISE = "Every process prints this as it starts."
 
 _TO_COMPILE = (
     Edit(f"{_CORE}/common.h", "#include <Python.h>", "struct PyObject;", _NO_PYTHON),
@@ -79,6 +86,25 @@ _TO_WAIT_WITHOUT_SPINNING = (
         "should_stop_ = true;",
         "{ std::lock_guard<std::mutex> lk(mu_); waiter_.WakeAll(); }",
         _RECEIVERS_SPIN,
+    ),
+)
+
+_TO_ANSWER_SOONER = (
+    Edit(
+        f"{_CORE}/core_loops.cc",
+        "[task, q]() { FinishOrProceed(task); });",
+        "nullptr);\nFinishOrProceed(task);",
+        "A pull waits a round trip for its push's receipt, though ZeroMQ keeps the two in order.",
+    ),
+    Edit(
+        "3rdparty/ps-lite/include/ps/internal/customer.h",
+        "recv_queue_.Push(recved);",
+        "recv_handle_(recved);\n"
+        "if (!recved.meta.request) {\n"
+        "  AddResponse(recved.meta.timestamp, 1);\n"
+        "  tracker_cond_.notify_all();\n"
+        "}",
+        "Each message wakes one more thread, only to run a handler that never blocks.",
     ),
 )
 
@@ -147,7 +173,7 @@ _TO_SURVIVE_A_LONG_JOB = (
     Edit(
         f"{_PS}/customer.cc",
         "tracker_.push_back(std::make_pair(num, 0));\n  return tracker_.size() - 1;",
-        # A sum makes at most 2,000 requests, and ends before the next begins.
+        # The worker keeps a sum within this many requests, and runs one sum at a time.
         "static uint16_t next = 0;\n  tracker_.resize(1 << 16);\n"
         "  tracker_[next] = std::make_pair(num, 0);\n  return next++;",
         "ps-lite keeps a record of every request for ever.",
@@ -161,15 +187,20 @@ _TO_SURVIVE_A_LONG_JOB = (
     _after(
         _VAN,
         "zmq_socket(context_, ZMQ_ROUTER);",
-        _NO_HANDSHAKE_LIMIT.format("receiver_"),
-        _SLOW_HANDSHAKE,
+        _LIFT_ZMQ_LIMITS.replace("SOCKET", "receiver_"),
+        _ZMQ_LIMITS,
     ),
     _after(
         _VAN,
         "zmq_socket(context_, ZMQ_DEALER);",
-        _NO_HANDSHAKE_LIMIT.format("sender"),
-        _SLOW_HANDSHAKE,
+        _LIFT_ZMQ_LIMITS.replace("SOCKET", "sender"),
+        _ZMQ_LIMITS,
     ),
+)
+
+_TO_KEEP_TO_ITSELF = (
+    Edit(_VAN, 'LOG(INFO) << "Start ZMQ recv thread";', "", _NOISE),
+    Edit(f"{_PS}/postoffice.cc", 'LOG(INFO) << "Creating Van: " << van_type;', "", _NOISE),
     Edit(
         f"{_PS}/van.cc",
         'find("PORT")',
@@ -192,7 +223,14 @@ BYTEPS = Recipe(
     version=_VERSION,
     sha256="9d6a3c5be4c4b5a172739744bb32725c433f9a9f63794e1885e7376ff4eea99f",
     distribution="byteps-host",
-    edits=_TO_COMPILE + _TO_WAIT_WITHOUT_SPINNING + _TO_LEAVE_NO_FILES + _TO_SURVIVE_A_LONG_JOB,
+    edits=(
+        *_TO_COMPILE,
+        *_TO_WAIT_WITHOUT_SPINNING,
+        *_TO_ANSWER_SOONER,
+        *_TO_LEAVE_NO_FILES,
+        *_TO_SURVIVE_A_LONG_JOB,
+        *_TO_KEEP_TO_ITSELF,
+    ),
     files={
         "CMakeLists.txt": NATIVE / "byteps.cmake",
         "setup.py": NATIVE / "byteps_setup.py",

@@ -8,7 +8,7 @@ set(CMAKE_SKIP_RPATH ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/byteps_host)
 set(GENERATED ${PROJECT_BINARY_DIR}/generated)
 # -fopenmp-simd vectorises the server's sums without OpenMP's threads, which spin when idle.
-add_compile_options(-O2 -w -pthread -fopenmp-simd)
+add_compile_options(-O2 -w -pthread -fopenmp-simd -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 add_link_options(-pthread -s -Wl,--version-script=${GENERATED}/exports)
 include_directories(. host ${GENERATED} 3rdparty/ps-lite/include)
 

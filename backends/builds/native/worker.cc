@@ -16,8 +16,8 @@ namespace {
 
 namespace bps = byteps::common;
 
-// ZeroMQ queues 1,000 messages for a peer. Past that ps-lite would block with its lock held.
-constexpr size_t kMaxPieces = 1000;
+// A piece makes up to three requests, and ps-lite, as edited, tracks 65,536 at a time.
+constexpr size_t kMaxPieces = 16384;
 constexpr size_t kSmallestClass = 256;
 
 size_t PieceBytes() { return bps::BytePSGlobal::GetPartitionBound(); }
