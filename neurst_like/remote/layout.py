@@ -1,0 +1,81 @@
+"""What the names in a run folder mean, here and in the store."""
+
+import hashlib
+import os
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from neurst_like.checkpoints import format
+from neurst_like.checkpoints.format import ARRAYS, MANIFEST, DamagedError
+
+CHECKPOINTS = "checkpoints"
+LEASES = ".leases"
+RUN_ID = ".run-id"
+
+_STEP = re.compile(rf"{CHECKPOINTS}/(0|[1-9][0-9]*)/")
+_CHECKPOINT = re.compile(rf"({CHECKPOINTS}|best)/[0-9]+/")
+
+Version = tuple[int, int, int]
+
+
+def step_of(name: str) -> int | None:
+    """The step of the checkpoint that a file belongs to, if it belongs to one."""
+    match = _STEP.match(name)
+    return int(match[1]) if match else None
+
+
+def in_checkpoint(step: int, file: str = "") -> str:
+    return f"{CHECKPOINTS}/{step}/{file}"
+
+
+def committed(names: Collection[str]) -> list[int]:
+    """The steps that have a manifest, newest first."""
+    steps = {step for name in names if (step := step_of(name)) is not None}
+    return sorted((s for s in steps if in_checkpoint(s, MANIFEST) in names), reverse=True)
+
+
+def unfinished(names: Collection[str]) -> set[str]:
+    """What an upload or a removal that was cut short has left."""
+    matches = (match for name in names if (match := _CHECKPOINT.match(name)))
+    return {match.string for match in matches if match[0] + MANIFEST not in names}
+
+
+def is_private(name: str) -> bool:
+    """Whether a name is a lock's, a lease's or a half-written file's, which are never copied."""
+    parts = name.split("/")
+    return parts[0] in (".lock", LEASES, RUN_ID) or any(p.startswith(".partial-") for p in parts)
+
+
+def manifests_last(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (name.rpartition("/")[2] == MANIFEST, name))
+
+
+def scan(folder: Path) -> dict[str, Version]:
+    """The files below a folder that may be changing as we look."""
+    found = {}
+    for parent, _, files in os.walk(folder):
+        for file in files:
+            path = Path(parent, file)
+            name = path.relative_to(folder).as_posix()
+            if not is_private(name) and (seen := version(path)):
+                found[name] = seen
+    return found
+
+
+def version(path: Path) -> Version | None:
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def is_whole(checkpoint: Path) -> bool:
+    """Agrees with `format.read`, without holding the arrays in the launcher's memory."""
+    try:
+        expected = format.read_manifest(checkpoint)["arrays_sha256"]
+        with (checkpoint / ARRAYS).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == expected
+    except (DamagedError, FileNotFoundError):
+        return False
