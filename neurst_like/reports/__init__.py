@@ -1,0 +1,1 @@
+"""What people look at: report.html, and TensorBoard's event files. Imports no TensorFlow."""

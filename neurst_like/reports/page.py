@@ -1,0 +1,117 @@
+"""report.html: one page, with no script and nothing to fetch."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from neurst_like import files
+from neurst_like.errors import ConfigError
+from neurst_like.reports import tables
+from neurst_like.reports.charts import Curve, chart
+from neurst_like.reports.runs import Run, read_run
+from neurst_like.reports.style import CSS, colour
+from neurst_like.reports.values import escaped
+
+MOST_METRICS = 40
+
+_GAUGES = ("learning_rate", "examples_per_second", "loss_scale", "skipped_steps", "rounded_to_zero")
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+def write_report(runs: Sequence[Path], output: Path, names: Sequence[str] | None = None) -> None:
+    """Writes the page of one run folder, or of several side by side.
+
+    Args:
+        runs: The folders.
+        output: The file to write.
+        names: What to call the runs. By default, the ends of their paths that tell them apart.
+    """
+    if not runs:
+        raise ConfigError("Name at least one run.")
+    names = names or _short_names(runs)
+    page = _page([read_run(folder, name) for folder, name in zip(runs, names, strict=True)])
+    files.write_text(output, page)
+
+
+def _short_names(folders: Sequence[Path]) -> list[str]:
+    paths = [os.path.abspath(folder) for folder in folders]
+    root = os.path.commonpath([os.path.dirname(path) for path in paths])
+    return [os.path.relpath(path, root) for path in paths]
+
+
+def _page(runs: Sequence[Run]) -> str:
+    title = escaped(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
+    names = dict.fromkeys(name.removeprefix("val_") for run in runs for name in run.series)
+    metrics = [name for name in names if name not in _GAUGES]
+    notes = [
+        f"{run.unreadable:,} line(s) in the metrics.jsonl of {run.name} could not be read."
+        for run in runs
+        if run.unreadable
+    ]
+    if len(metrics) > MOST_METRICS:
+        notes.append(f"Only the first {MOST_METRICS} of {len(metrics):,} metrics are shown.")
+        del metrics[MOST_METRICS:]
+    sections = {
+        "Summary": tables.summary(runs, metrics),
+        "Curves, by step": _charts(runs, metrics + [name for name in _GAUGES if name in names]),
+        "Restarts": tables.starts(runs),
+        "Config": tables.config(runs),
+    }
+    return "\n".join(
+        [
+            '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            '<link rel="icon" href="data:,">',
+            f"<title>{title}: training report</title><style>{CSS}</style></head>",
+            f"<body><p>Training report</p><h1>{title}</h1>",
+            *(f"<p>{escaped(note)}</p>" for note in notes),
+            *(f"<section><h2>{name}</h2>{body}</section>" for name, body in sections.items()),
+            "</body></html>\n",
+        ]
+    )
+
+
+def _charts(runs: Sequence[Run], names: Sequence[str]) -> str:
+    if not names:
+        return "<p>Nothing has been recorded yet.</p>"
+    # Colours tell runs apart. With only one, they are free to tell its validation apart.
+    alone = len(runs) == 1
+    restarts = [
+        (start["step"], "" if alone else colour(index))
+        for index, run in enumerate(runs)
+        for start in run.starts[1:][-tables.MOST_STARTS :]
+    ]
+    last_step = max(run.step for run in runs)
+    figures = []
+    for name in names:
+        curves = [
+            Curve(f"{run.name}: {key}", run.series[key], style)
+            for index, run in enumerate(runs)
+            for key, style in (
+                (name, colour(index)),
+                (f"val_{name}", f"validation {colour(index + alone)}"),
+            )
+            if key in run.series
+        ]
+        is_list = any(run.lists & {name, f"val_{name}"} for run in runs)
+        title = f"{name} (mean)" if is_list else name
+        from_zero = name in _GAUGES
+        may_be_log = "loss" in name or "perplexity" in name
+        figures.append(
+            chart(title, curves, restarts, last_step, from_zero=from_zero, may_be_log=may_be_log)
+        )
+    validated = any(f"val_{name}" in run.series for run in runs for name in names)
+    legend = _legend(runs, validated, bool(restarts))
+    return f'<p class="legend">{legend}</p><div class="charts">{"".join(figures)}</div>'
+
+
+def _legend(runs: Sequence[Run], validated: bool, restarted: bool) -> str:
+    alone = len(runs) == 1
+    keys = [] if alone else [tables.badge(index, run) for index, run in enumerate(runs)]
+    if validated:
+        keys.append(f'<span class="key {colour(0) if alone else ""}">training</span>')
+        keys.append(f'<span class="key validation {colour(1) if alone else ""}">validation</span>')
+    if restarted:
+        keys.append('<span class="key restart">restart</span>')
+    return "".join(keys)
