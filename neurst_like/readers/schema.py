@@ -44,9 +44,12 @@ class TableSchema:
         int32 ids [n, m]. Either may have no columns."""
         return _Encoder(self).inputs(columns)
 
-    def encoded(self, source: Source) -> Source:
-        """`source` with its inputs encoded, and its target as a class id or in its own units."""
-        encoder = _Encoder(self)
+    def encoded(self, source: Source, *, standardise: bool = True) -> Source:
+        """`source` with its inputs encoded, and its target as a class id or in its own units.
+
+        Without `standardise`, numbers keep their units and their NaNs, for the model to handle.
+        """
+        encoder = _Encoder(self, standardise)
 
         def look_up(rows: np.ndarray) -> Batch:
             batch = source.read(rows)
@@ -58,12 +61,13 @@ class TableSchema:
         for rows in in_order(len(source), _BATCH) if self.classes else ():
             if not isinstance(batch := source.read(rows), Mapping):
                 encoder.targets(batch[1])
-        return Indexed(len(source), look_up, key_of(source.fingerprint(), self))
+        return Indexed(len(source), look_up, key_of(source.fingerprint(), self, standardise))
 
 
 class _Encoder:
-    def __init__(self, schema: TableSchema) -> None:
+    def __init__(self, schema: TableSchema, standardise: bool = True) -> None:
         self._schema = schema
+        self._standardise = standardise
         self._ids = [{word: i for i, word in enumerate(words, 1)} for words in schema.vocabularies]
         self._classes = {name: i for i, name in enumerate(schema.classes or ())}
 
@@ -79,7 +83,8 @@ class _Encoder:
         numeric = np.empty((count, len(schema.numeric)))
         for i, name in enumerate(schema.numeric):
             numeric[:, i] = columns[name]
-        numeric = np.nan_to_num((numeric - schema.means) / schema.deviations)
+        if self._standardise:
+            numeric = np.nan_to_num((numeric - schema.means) / schema.deviations)
         categorical = np.empty((count, len(schema.categorical)), np.int32)
         for i, (name, ids) in enumerate(zip(schema.categorical, self._ids, strict=True)):
             categorical[:, i] = [ids.get(word, 0) for word in columns[name]]
