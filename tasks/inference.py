@@ -1,0 +1,68 @@
+"""What `predict` and `serving` share. All of it is plain TensorFlow ops, so it exports."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+Outputs = dict[str, tf.Tensor]
+Columns = dict[str, Any]
+
+
+def traced(function: Callable[[Any], Outputs], spec: Any) -> Any:
+    """`function` of one argument, traced once for all that fits `spec`."""
+    return tf.function(function, input_signature=[spec], autograph=False)
+
+
+class Predictor:
+    """Runs the function that `make(model)` gives, which it makes once for a model."""
+
+    def __init__(self, make: Callable[[keras.Model], Any]) -> None:
+        self._make = make
+        self._made: tuple[keras.Model, Any] | None = None
+
+    def __call__(self, model: keras.Model, x: Any) -> Columns:
+        if self._made is None or self._made[0] is not model:
+            self._made = model, self._make(model)
+        return _columns(self._made[1](x))
+
+
+def _columns(outputs: Mapping[str, tf.Tensor]) -> Columns:
+    return {
+        name: [text.decode() for text in part.numpy()] if part.dtype == tf.string else part.numpy()
+        for name, part in outputs.items()
+    }
+
+
+def classified(logits: tf.Tensor, classes: Sequence[str]) -> Outputs:
+    probabilities = tf.nn.softmax(logits)
+    return {
+        "class": tf.gather(list(classes), tf.argmax(logits, -1)),
+        "probability": tf.reduce_max(probabilities, -1),
+        "probabilities": probabilities,
+    }
+
+
+class Vocabulary:
+    """Finds strings in a list. Unlike a `tf.lookup` table, it has no state to export."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        with tf.init_scope():
+            hashes = _hashed(tf.constant(list(words), tf.string)).numpy()
+        order = np.argsort(hashes)
+        # One more entry, for what sorts after every word.
+        self._hashes = np.append(hashes[order], tf.int64.max)
+        self._places = np.append(order, -1).astype(np.int32)
+
+    def find(self, strings: tf.Tensor) -> tf.Tensor:
+        """The place in the list of each of a vector of strings, or -1."""
+        hashes = _hashed(strings)
+        nearest = tf.searchsorted(self._hashes, hashes)
+        found = tf.equal(tf.gather(self._hashes, nearest), hashes)
+        return tf.where(found, tf.gather(self._places, nearest), -1)
+
+
+def _hashed(strings: tf.Tensor) -> tf.Tensor:
+    return tf.strings.to_hash_bucket_fast(strings, tf.int64.max)

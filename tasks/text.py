@@ -1,0 +1,111 @@
+"""What the text tasks share: a vocabulary that travels with the model, and a loss over tokens."""
+
+import abc
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from neurst_like.contracts.keras_terms import summed_loss
+from neurst_like.contracts.task import Task
+from neurst_like.data.source import Source
+from neurst_like.errors import ConfigError
+from neurst_like.readers import tokenize, train_vocabulary
+from neurst_like.readers.files import Locations
+from neurst_like.tasks.inference import Columns, Outputs, Predictor, traced
+from neurst_like.tasks.pieces import Pieces
+from neurst_like.tasks.sets import asset, split_of
+from neurst_like.tasks.settings import require_counts, require_fractions, require_instance
+from neurst_like.tasks.transformer import Transformer
+
+_ASSET = "sentencepiece.model"
+
+_log = logging.getLogger(__name__)
+
+
+class TextTask(Task):
+    """A task whose model gives the logits of a token at each place."""
+
+    def __init__(
+        self,
+        path: Locations,
+        transformer: Transformer,
+        vocabulary_size: int,
+        max_length: int,
+        validation_fraction: float,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        name = type(self).__name__
+        require_instance(f"{name}.transformer", transformer, Transformer)
+        require_counts(name, vocabulary_size=vocabulary_size, max_length=max_length)
+        require_fractions(
+            name, validation_fraction=validation_fraction, label_smoothing=label_smoothing
+        )
+        self.path = path
+        self.transformer = transformer
+        self.max_length = max_length
+        self._vocabulary_size = vocabulary_size
+        self._fraction = validation_fraction
+        self._loss = keras.losses.CategoricalCrossentropy(True, label_smoothing)
+        self._predictor = Predictor(
+            lambda model: traced(self.outputs(model), tf.TensorSpec([None, None], tf.int32))
+        )
+
+    @abc.abstractmethod
+    def read(self, split: str) -> Source | None:
+        """The text that the data has for `split`."""
+
+    @abc.abstractmethod
+    def outputs(self, model: keras.Model) -> Any:
+        """A function from a batch of ids to what both `predict` and an export give."""
+
+    def text(self, split: str) -> Source | None:
+        return split_of(self.read, split, self._fraction)
+
+    @functools.cached_property
+    def pieces(self) -> Pieces:
+        if (train := self.text("train")) is None:
+            raise ConfigError(f"{self.path} has only validation or test text. Add a training set.")
+        return Pieces(train_vocabulary(train, self._vocabulary_size))
+
+    def fits(self, text: Source) -> np.ndarray:
+        """Whether each example is within `max_length`."""
+        tokens = tokenize(text, self.pieces.model, max_length=self.max_length + 1, too_long="cut")
+        return np.asarray(tokens.lengths) <= self.max_length
+
+    def tokens(self, text: Source, what: str, skip: bool = False) -> Source:
+        """`text` as ids. What is over `max_length` is cut, or with `skip` left out."""
+        count = np.count_nonzero(~self.fits(text))
+        setting = f"{type(self).__name__}.max_length = {self.max_length}"
+        if skip and count == len(text):
+            raise ConfigError(f"Every line of {what} has more tokens than {setting}. Raise it.")
+        if count:
+            fate = "left out" if skip else "cut"
+            _log.warning("%d lines of %s are over %s, and are %s.", count, what, setting, fate)
+        return tokenize(
+            text, self.pieces.model, max_length=self.max_length, too_long="skip" if skip else "cut"
+        )
+
+    def loss(self, y: Any, prediction: Any, weight: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        return summed_loss(self._loss, tf.one_hot(y, prediction.shape[-1]), prediction, weight)
+
+    def predict(self, model: keras.Model, batch: Any) -> Columns:
+        return self._predictor(model, batch[0] if isinstance(batch, tuple) else batch)
+
+    def on_text(self, model: keras.Model, masks: bool = False) -> Any:
+        outputs = self.outputs(model)
+
+        def serve(text: tf.Tensor) -> Outputs:
+            return outputs(self.pieces.encode(text, self.max_length, masks))
+
+        return traced(serve, tf.TensorSpec([None], tf.string, "text"))
+
+    def assets(self) -> Mapping[str, bytes]:
+        return {_ASSET: self.pieces.model}
+
+    def use_assets(self, assets: Mapping[str, bytes]) -> None:
+        self.pieces = Pieces(asset(assets, _ASSET))

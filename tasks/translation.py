@@ -1,0 +1,135 @@
+"""From a sentence in one language to the same in another."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from neurst_like.data.source import Source
+from neurst_like.errors import ConfigError
+from neurst_like.extras import require
+from neurst_like.readers import read_parallel_text, read_text, splits
+from neurst_like.readers.files import Locations, find
+from neurst_like.tasks.beam_search import beam_search
+from neurst_like.tasks.decoding import CachedDecoder
+from neurst_like.tasks.inference import Outputs
+from neurst_like.tasks.pieces import START
+from neurst_like.tasks.settings import require_counts
+from neurst_like.tasks.text import TextTask
+from neurst_like.tasks.transformer import Transformer, translation_model
+
+
+class TranslationTask(TextTask):
+    """Label-smoothed cross-entropy over the target's tokens, and sacreBLEU as `bleu`.
+
+    Args:
+        path: Files such as `train.en`, `train.de.gz` and `val.en`, or their folder.
+        source_language: The extension of the files to translate.
+        target_language: The extension of their translations.
+        transformer: The model's sizes.
+        vocabulary_size: The most pieces in the vocabulary, which both languages share.
+        max_length: In tokens. Longer training pairs are left out, and other text is cut.
+        label_smoothing: The share of each target that is spread over the vocabulary.
+        beam_size: 1 is greedy.
+        length_penalty: A translation's score is its log-probability / length ** this.
+        validation_fraction: The share to hold out, if there are no validation files.
+        encoding: Of the files, if it can't be detected.
+    """
+
+    def __init__(
+        self,
+        path: Locations,
+        source_language: str,
+        target_language: str,
+        transformer: Transformer,
+        vocabulary_size: int = 8000,
+        max_length: int = 128,
+        label_smoothing: float = 0.1,
+        beam_size: int = 4,
+        length_penalty: float = 1.0,
+        validation_fraction: float = 0.03,
+        encoding: str | None = None,
+    ) -> None:
+        super().__init__(
+            path, transformer, vocabulary_size, max_length, validation_fraction, label_smoothing
+        )
+        require_counts("TranslationTask", beam_size=beam_size)
+        if not isinstance(length_penalty, int | float) or not 0 <= length_penalty < math.inf:
+            raise ConfigError(
+                f"TranslationTask.length_penalty is {length_penalty!r}. Give 0 or more."
+            )
+        self._languages = source_language, target_language
+        self._search = beam_size, length_penalty
+        self._encoding = encoding
+
+    def read(self, split: str) -> Source | None:
+        files, sides = find(self.path), []
+        for language in self._languages:
+            found = [file for file in files if file.suffix == f".{language}".lower()]
+            if not found:
+                raise ConfigError(
+                    f"{self.path} has no file such as train.{language}, only such as "
+                    f"{files[0].name}. Set TranslationTask.source_language and target_language "
+                    "to the files' extensions."
+                )
+            chosen = splits.select(
+                found, split, lambda f: splits.split_in(f.name), lambda f: f.path
+            )
+            sides.append({f.path.removesuffix(".gz").rpartition(".")[0]: f.path for f in chosen})
+        sources, targets = sides
+        if alone := sorted(sources.keys() ^ targets.keys()):
+            raise ConfigError(
+                f"{(sources | targets)[alone[0]]} has no file in the other language. "
+                "Add one of the same name, or remove it."
+            )
+        if not sources:
+            return None
+        return read_parallel_text(
+            list(sources.values()),
+            [targets[stem] for stem in sources],
+            skip_empty=split == "train",
+            encoding=self._encoding,
+        )
+
+    def build_model(self) -> keras.Model:
+        return translation_model(self.transformer, len(self.pieces), self.max_length)
+
+    def data(self, split: str) -> Source | None:
+        if (text := self.text(split)) is None:
+            return None
+        require("sacrebleu", "text")  # Now, not at the first validation.
+        return self.tokens(text, f"the {split} set", skip=split == "train")
+
+    def prepare(self, batch: Any, seed: Any, training: bool) -> tuple[Any, Any, Any]:
+        source, target = batch
+        before = tf.pad(target[:, :-1], [(0, 0), (1, 0)], constant_values=START)
+        return {"source": source, "target": before}, target, tf.cast(target > 0, tf.float32)
+
+    def outputs(self, model: keras.Model) -> Any:
+        decoder = CachedDecoder(model)
+
+        def translate(source: tf.Tensor) -> Outputs:
+            lengths = tf.math.count_nonzero(source, 1, dtype=tf.int32)
+            # An empty line is only its end mark, and so is its translation.
+            limits = tf.where(lengths > 1, tf.minimum(2 * lengths + 10, self.max_length), 1)
+            found = beam_search(decoder, source, limits, *self._search)
+            return {"translation": self.pieces.decode(found.tokens), "score": found.scores}
+
+        return translate
+
+    def score(self, split: str, predictions: Mapping[str, Sequence[Any]]) -> Mapping[str, float]:
+        if (text := self.text(split)) is None:
+            raise ConfigError(f"{self.path} has no {split} files to score against. Add them.")
+        rows = np.flatnonzero(self.fits(text)) if split == "train" else np.arange(len(text))
+        references = text.read(rows)[1].tolist()
+        bleu = require("sacrebleu", "text").BLEU(force=True)
+        return {"bleu": bleu.corpus_score(list(predictions["translation"]), [references]).score}
+
+    def inputs(self, path: str) -> Source:
+        return self.tokens(read_text(path, encoding=self._encoding), path)
+
+    def serving(self, model: keras.Model) -> Any:
+        return self.on_text(model)
