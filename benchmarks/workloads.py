@@ -1,0 +1,235 @@
+"""Trains each bundled config on real data, on two replicas, and holds its figure to its target.
+
+A run that is already under --out is resumed, so use a new folder to measure time.
+"""
+
+import argparse
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from neurst_like.config import files
+from neurst_like.data.source import Source
+from neurst_like.readers import read_images, read_text, tokenize
+
+REPLICAS = 2
+EXAMPLES_A_CLASS = 10
+FIRST_WORD_ID = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    folder: Path
+    seconds: float
+
+    def validation(self, metric: str) -> float:
+        return json.loads((self.folder / "result.json").read_text())["metrics"][metric]
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    """With a `baseline`, the target was measured too, and the figure must beat it outright."""
+
+    what: str
+    figure: float
+    target: float
+    train_seconds: float
+    baseline: str | None = None
+    lower_is_better: bool = False
+
+    @property
+    def met(self) -> bool:
+        margin = self.target - self.figure if self.lower_is_better else self.figure - self.target
+        return margin > 0 if self.baseline else margin >= 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    data: Path
+    fashion_mnist: Path
+    out: Path
+    backend: str
+
+    def train(self, config: str, data: Path, *bindings: str, name: str | None = None) -> Run:
+        folder, start = self.out / (name or config), time.monotonic()
+        params = [f"--gin_param={binding}" for binding in (f"DATA={str(data)!r}", *bindings)]
+        self._command("train", folder, f"--gin_file=configs/{config}.gin", *params)
+        return Run(folder, round(time.monotonic() - start, 1))
+
+    def test(self, run: Run, metric: str) -> float:
+        output = run.folder / "test.json"
+        self._command("evaluate", run.folder, "--split=test", f"--output={output}")
+        return json.loads(output.read_text())[metric]
+
+    def unpacked(self, name: str) -> Path:
+        folder = self.out / "data"
+        if not (folder / name).exists():
+            with tarfile.open(self.data / name / f"{name}.tar.gz") as archive:
+                archive.extractall(folder / "unpacking", filter="data")
+            (folder / "unpacking" / name).rename(folder / name)
+        return folder / name
+
+    def _command(self, command: str, folder: Path, *flags: str) -> None:
+        job = [f"--model_dir={folder}", f"--backend={self.backend}", f"--replicas={REPLICAS}"]
+        subprocess.run([sys.executable, "-m", "neurst_like", command, *job, *flags], check=True)
+
+
+def fashion_mnist(bench: Bench) -> Figure:
+    run = bench.train("fashion_mnist", bench.fashion_mnist)
+    return Figure("test accuracy", bench.test(run, "accuracy"), 0.916, run.seconds)
+
+
+def cifar10(bench: Bench) -> Figure:
+    run = bench.train("cifar10", bench.unpacked("cifar10_subset"))
+    return Figure("test accuracy", bench.test(run, "accuracy"), 0.65, run.seconds)
+
+
+def finetune(bench: Bench) -> Figure:
+    """A backbone learns CIFAR's first five classes. A few images then teach the other five."""
+    cifar, folder = bench.unpacked("cifar10_subset"), bench.out / "data" / "transfer"
+    classes = sorted(path.name for path in (cifar / "train").iterdir())
+    shutil.rmtree(folder, ignore_errors=True)
+    for name in classes[:5]:
+        shutil.copytree(cifar / "train" / name, folder / "seen" / name)
+    for name in classes[5:]:
+        shutil.copytree(cifar / "test" / name, folder / "unseen" / "val" / name)
+        (few := folder / "unseen" / "train" / name).mkdir(parents=True)
+        for image in sorted((cifar / "train" / name).iterdir())[:EXAMPLES_A_CLASS]:
+            shutil.copy(image, few)
+
+    def conv_net(data: str, name: str, *bindings: str) -> Run:
+        size = "ImageData.size=32"
+        return bench.train("fashion_mnist", folder / data, size, *bindings, name=name)
+
+    backbone = conv_net(
+        "seen", "backbone", "STEPS=400", "WARMUP=40", "Trainer.global_batch_size=64"
+    )
+    run = bench.train("finetune", folder / "unseen", f"BACKBONE={str(backbone.folder)!r}")
+    config = files.read(["configs/finetune.gin"])
+    budget = ("STEPS", "WARMUP", "Trainer.global_batch_size", "Trainer.micro_batch_size")
+    scratch = conv_net("unseen", "scratch", *(f"{key}={config.value(key)}" for key in budget))
+    return Figure(
+        "accuracy on unseen classes",
+        run.validation("accuracy"),
+        scratch.validation("accuracy"),
+        run.seconds,
+        "the same network and steps, from scratch",
+    )
+
+
+def translation(bench: Bench) -> Figure:
+    run = bench.train("translation", bench.data / "multi30k")
+    return Figure("test BLEU", bench.test(run, "bleu"), 25, run.seconds)
+
+
+def masked_lm(bench: Bench) -> Figure:
+    folder = bench.data / "multi30k"
+    run = bench.train("masked_lm", folder)
+    vocabulary = (run.folder / "assets" / "sentencepiece.model").read_bytes()
+
+    def words(split: str) -> np.ndarray:
+        ids = _all_of(tokenize(read_text(folder / f"{split}.*"), vocabulary))
+        return ids[ids >= FIRST_WORD_ID]
+
+    guessing = float(np.mean(words("val") == np.bincount(words("train")).argmax()))
+    return Figure(
+        "validation accuracy on masked tokens",
+        run.validation("accuracy"),
+        2 * guessing,
+        run.seconds,
+        "twice that of guessing the commonest token",
+    )
+
+
+def segmentation(bench: Bench) -> Figure:
+    run = bench.train("segmentation", bench.unpacked("camvid_small"))
+    return Figure("test pixel accuracy", bench.test(run, "accuracy"), 0.75, run.seconds)
+
+
+def bike_sharing(bench: Bench) -> Figure:
+    run = bench.train("bike_sharing", bench.data / "bike_sharing" / "hour.csv")
+    return Figure("validation R2", run.validation("r2_score"), 0.90, run.seconds)
+
+
+def autoencoder(bench: Bench) -> Figure:
+    run = bench.train("autoencoder", bench.fashion_mnist)
+    size = files.read(["configs/autoencoder.gin"]).value("AutoencoderTask.code_size")
+    pca = _pca_error(bench.fashion_mnist, size)
+    error = bench.test(run, "loss")
+    return Figure("test squared error", error, pca, run.seconds, f"PCA to {size}", True)
+
+
+def _pca_error(folder: Path, size: int) -> float:
+    def pixels(split: str) -> np.ndarray:
+        images = _all_of(read_images(folder, split))[0]
+        return images.reshape(len(images), -1) / np.float32(255)
+
+    train, test = pixels("train"), pixels("test")
+    mean = train.mean(0)
+    train, test = train - mean, test - mean
+    basis = np.linalg.eigh(train.T @ train).eigenvectors[:, -size:]
+    return float(np.mean((test @ basis @ basis.T - test) ** 2))
+
+
+def _all_of(source: Source | None) -> Any:
+    if source is None:
+        raise SystemExit("--fashion_mnist needs both the train and the t10k files.")
+    return source.read(np.arange(len(source)))
+
+
+WORKLOADS: dict[str, Callable[[Bench], Figure]] = {
+    workload.__name__: workload
+    for workload in (
+        bike_sharing,
+        autoencoder,
+        finetune,
+        masked_lm,
+        segmentation,
+        fashion_mnist,
+        cifar10,
+        translation,
+    )
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="See docs/tasks.md.")
+    parser.add_argument("--fashion_mnist", type=Path, required=True, help="Its IDX files' folder.")
+    parser.add_argument("--out", type=Path, required=True, help="For runs and results.jsonl.")
+    parser.add_argument("--backend", default="horovod")
+    parser.add_argument("names", nargs="*", help=f"Of {', '.join(WORKLOADS)}. By default, all.")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(WORKLOADS):
+        parser.error(f"No workload is called {min(unknown)}. There are {', '.join(WORKLOADS)}.")
+    bench = Bench(
+        args.data.resolve(), args.fashion_mnist.resolve(), args.out.resolve(), args.backend
+    )
+    bench.out.mkdir(parents=True, exist_ok=True)
+
+    all_met = True
+    for name in args.names or WORKLOADS:
+        record: dict[str, Any] = {"workload": name, "backend": args.backend, "replicas": REPLICAS}
+        try:
+            figure = WORKLOADS[name](bench)
+            record |= {"met": figure.met, **dataclasses.asdict(figure)}
+        except subprocess.CalledProcessError as error:
+            record |= {"met": False, "failed": str(error)}
+        all_met &= record["met"]
+        print(json.dumps(record), flush=True)
+        with (bench.out / "results.jsonl").open("a", encoding="utf-8") as results:
+            results.write(json.dumps(record) + "\n")
+    return 0 if all_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
