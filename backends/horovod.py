@@ -23,6 +23,9 @@ class Horovod(Backend):
     def __init__(self, topology: Topology) -> None:
         devices.use_one_device(topology)
         rendezvous(topology)
+        # Our build can wake its loop when a tensor comes, so the loop need hardly ever poll.
+        if os.environ.setdefault("HOROVOD_WAKE_ON_WORK", "1") == "1":
+            os.environ.setdefault("HOROVOD_CYCLE_TIME", "100")
         engine.init()
         super().__init__(topology)
 

@@ -26,6 +26,7 @@ class Job:
     Attributes:
         target: `module:function`. Its arguments and its result must suit JSON.
         threads_per_op: By default, as many as each replica has CPUs.
+        placed: Whether workers get their own CPUs and threads. Baselines turn it off.
         saves_on_signal: Whether the target watches `observer.stop_requested`.
     """
 
@@ -38,6 +39,7 @@ class Job:
     threads_per_op: int | None = None
     stall_timeout: float = STALL_TIMEOUT
     max_restarts: int = 0
+    placed: bool = True
     saves_on_signal: bool = False
 
 
@@ -58,7 +60,7 @@ class Worker(Process):
             "target": job.target,
             "arguments": job.arguments,
             "environment": {**environment, **job.environment},
-            "cpus": seat.cpus,
+            "cpus": seat.cpus if job.placed else None,
         }
         self._unread = b""
         self._asked = False
@@ -107,7 +109,7 @@ def started(job: Job, template: Template, poll: Callable[[], None]) -> Iterator[
             local_processes=count,
             coordinator=coordinator,
             addresses=tuple(addresses),
-            threads_per_op=job.threads_per_op or threads,
+            threads_per_op=(job.threads_per_op or threads) if job.placed else 0,
         )
         try:
             for rank, seat in enumerate(seats):

@@ -19,7 +19,8 @@ from neurst_like.launch.link import Echo, Link
 def main(request: dict[str, Any], descriptor: int) -> NoReturn:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # The launcher asks where a stalled rank is.
-    placement.take_seat(request["cpus"])
+    if request["cpus"]:
+        placement.take_seat(request["cpus"])
     link = Link(descriptor)
     try:
         with contextlib.suppress(OSError):

@@ -45,7 +45,6 @@ class Callbacks:
         is_chief: bool,
         **params: Any,
     ) -> None:
-        self.given = bool(callbacks)
         self._named = {}
         for index, callback in enumerate(callbacks):
             twins = sum(type(other) is type(callback) for other in callbacks[:index])

@@ -15,6 +15,7 @@ from neurst_like.training.callbacks import Callbacks
 from neurst_like.training.feed import Stretch
 from neurst_like.training.keeper import Keeper
 from neurst_like.training.model import GradAccumModel
+from neurst_like.training.outputs import weights_sha256
 from neurst_like.training.step import Step, Stop
 from neurst_like.training.summaries import Speed, Summaries
 
@@ -50,6 +51,7 @@ class Loop:
     _saved_step: int = -1
     _in_epoch: bool = False
     _validation: dict[str, Any] | None = None
+    _logs: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def begin(self, found: Checkpoint | None) -> None:
         """Starts the callbacks, and takes up where `found` left off."""
@@ -66,9 +68,11 @@ class Loop:
         self.batches.seek(found.facts["position"])
         self.model.stop_training = found.facts["stopped_short_of"] == self.cadence.last_step
         self.speed.earlier = found.facts["examples_per_second"]
-        for name in ("grid", "tally"):
-            if found.arrays[name].shape == getattr(self.compiled, name).shape:
-                setattr(self.compiled, name, found.arrays[name])
+        # Their shapes differ only if exact mode has been switched, or the metrics changed.
+        if found.arrays["grid"].shape == self.compiled.grid.shape:
+            self.compiled.grid = found.arrays["grid"]
+        if found.arrays["tallies"].shape[1:] == self.compiled.tally.shape:
+            self.compiled.tally, self.summaries.epoch_tally = found.arrays["tallies"]
 
     def run(self, stretches: Iterator[Stretch]) -> dict[str, Any]:
         """Trains to the last step, or until a callback stops it. Returns the last validation."""
@@ -130,12 +134,14 @@ class Loop:
         self.keeper.check()
         self.summaries.show_progress(step, self.speed.rate)
         if watched:
-            logs = self.summaries.values()
+            logs = self.summaries.epoch_values()
             self.callbacks.hooks.on_train_batch_end((step - 1) % cadence.eval_steps, logs)
-        if step % cadence.eval_steps == 0:
-            self._end_epoch()
+        if step % cadence.eval_steps == 0 or step == cadence.last_step:
+            self._validate()
         elif step % cadence.summary_steps == 0:
             self.summaries.write(step, self.speed.rate, {})
+        if step % cadence.eval_steps == 0:
+            self._end_epoch()
         if step % cadence.checkpoint_steps == 0:
             self._save()
 
@@ -143,22 +149,27 @@ class Loop:
         self._in_epoch = True
         self.callbacks.hooks.on_epoch_begin(self.step // self.cadence.eval_steps)
 
+    def _validate(self) -> dict[str, Any]:
+        if self._validation is None:
+            self._validation = self.validate()
+            self.summaries.write(self.step, self.speed.rate, self._validation)
+        return self._validation
+
     def _end_epoch(self) -> None:
-        self._validation = self.validate()
-        logs = self.summaries.write(self.step, self.speed.rate, self._validation)
         self._in_epoch = False
-        self.callbacks.hooks.on_epoch_end((self.step - 1) // self.cadence.eval_steps, logs)
+        self._logs = self.summaries.end_epoch(self._validate())
+        self.callbacks.hooks.on_epoch_end((self.step - 1) // self.cadence.eval_steps, self._logs)
 
     def _end(self) -> dict[str, Any]:
         """Comes after the last checkpoint: a run that is extended must not have seen any of it."""
         if self.step % self.cadence.eval_steps:
             self._end_epoch()
+        validation, before = self._validate(), weights_sha256(self.model)
         self.model.optimizer.finalize_variable_values(self.compiled.trained)
-        self.callbacks.hooks.on_train_end(self.summaries.logs)
-        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-        if self._validation is None or self.callbacks.given or optimizer.use_ema:
-            self._validation = self.validate()  # The weights may just have been replaced.
-        return self._validation
+        self.callbacks.hooks.on_train_end(self._logs)
+        # An average, or the best epoch's weights, may just have been put in place.
+        replaced = any(self.model.backend.gather(weights_sha256(self.model) != before))
+        return self.validate() if replaced else validation
 
     def _save(self) -> None:
         if self._saved_step == self.step:
@@ -171,7 +182,8 @@ class Loop:
             "stopped_short_of": self.cadence.last_step if self.model.stop_training else None,
             "examples_per_second": self.speed.rate,
         }
-        arrays |= {"grid": self.compiled.grid, "tally": np.array(self.compiled.tally)}
+        tallies = np.stack([self.compiled.tally, self.summaries.epoch_tally])
+        arrays |= {"grid": self.compiled.grid, "tallies": tallies}
         self.keeper.save(self.step, facts, arrays)
 
     def _settle(self) -> None:

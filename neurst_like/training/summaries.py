@@ -43,12 +43,16 @@ class Speed:
 
 
 class Summaries:
-    """Training figures are means over the steps since the last line."""
+    """A line holds means over the steps since the last line; a callback's logs, over the epoch.
+
+    Attributes:
+        epoch_tally: The sums of this epoch's steps, up to the last line.
+    """
 
     def __init__(
         self, model: GradAccumModel, step: Step, observer: Observer, sinks: Sequence[Sink]
     ) -> None:
-        self.logs: dict[str, Any] = {}
+        self.epoch_tally = np.zeros_like(step.tally)
         self._model = model
         self._step = step
         self._observer = observer
@@ -56,20 +60,22 @@ class Summaries:
         self._warned = False
 
     def show_progress(self, step: int, rate: float) -> None:
-        loss, weight = self._loss_and_weight()
+        loss, weight = self._loss_and_weight(self._step.tally)
         mean = loss / weight if weight else 0.0
         self._observer.emit("progress", step=step, loss=mean, examples_per_second=rate)
 
-    def values(self) -> dict[str, Any]:
-        state = [value for _, value in self._step.layout.parts(self._step.tally, "metric")]
-        return self._model.forward.results(*self._loss_and_weight(), state)
+    def epoch_values(self) -> dict[str, Any]:
+        return self._values(self.epoch_tally + self._step.tally)
 
-    def write(self, step: int, rate: float, validation: dict[str, Any]) -> dict[str, Any]:
-        """Records one line, and returns the logs that callbacks are given."""
+    def end_epoch(self, validation: dict[str, Any]) -> dict[str, Any]:
+        """The logs that callbacks are given. It comes after the epoch's last line."""
+        logs = self.epoch_values() | _prefixed(validation)
+        self.epoch_tally = np.zeros_like(self.epoch_tally)
+        return logs
+
+    def write(self, step: int, rate: float, validation: dict[str, Any]) -> None:
         compiled, optimizer = self._step, self._model.optimizer
-        logs = self.values() if compiled.layout.scalar(compiled.tally, "count") else {}
-        logs |= {f"val_{name}": value for name, value in validation.items()}
-        line = {"step": step, **logs}
+        line = {"step": step, **self._values(compiled.tally), **_prefixed(validation)}
         line["learning_rate"] = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
         line["examples_per_second"] = rate
         if hasattr(optimizer, "dynamic_scale"):
@@ -78,16 +84,21 @@ class Summaries:
         if compiled.rounded_to_zero.any():
             line["rounded_to_zero"] = int(compiled.rounded_to_zero.sum())
             self._warn_of_rounding()
+        self.epoch_tally = self.epoch_tally + compiled.tally
         compiled.tally = np.zeros_like(compiled.tally)
         compiled.rounded_to_zero = np.zeros_like(compiled.rounded_to_zero)
         for sink in self._sinks:
             sink(line)
         self._observer.emit("record", values=line)
-        self.logs = logs
-        return logs
 
-    def _loss_and_weight(self) -> tuple[float, float]:
-        layout, tally = self._step.layout, self._step.tally
+    def _values(self, tally: np.ndarray) -> dict[str, Any]:
+        if not self._step.layout.scalar(tally, "count"):
+            return {}
+        state = [value for _, value in self._step.layout.parts(tally, "metric")]
+        return self._model.forward.results(*self._loss_and_weight(tally), state)
+
+    def _loss_and_weight(self, tally: np.ndarray) -> tuple[float, float]:
+        layout = self._step.layout
         return float(layout.scalar(tally, "loss")), float(layout.scalar(tally, "weight"))
 
     def _warn_of_rounding(self) -> None:
@@ -103,3 +114,7 @@ class Summaries:
                 f"{layout.segments[int(shares.argmax())].label} as zero: they are over ten orders "
                 "of magnitude below the largest in that tensor. If they matter, rescale the inputs."
             )
+
+
+def _prefixed(validation: dict[str, Any]) -> dict[str, Any]:
+    return {f"val_{name}": value for name, value in validation.items()}

@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from neurst_like.launch.template import shared_template
+
+pytest.register_assert_rewrite("support")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_import_for_all_jobs():
+    """Workers can import `support`, and every job forks from one import of TensorFlow."""
+    with pytest.MonkeyPatch.context() as patch, shared_template():
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.delenv("TF_CONFIG", raising=False)
+        yield
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its exit status and both outputs."""
+    from neurst_like.cli.main import main
+    from support.commands import Finished
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return Finished(status, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,252 @@
+"""What each process of a group does. The tests judge the results: see support.groups."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from neurst_like import SupervisedTask, Trainer, TrainingError
+from neurst_like.contracts.observer import Observer
+from support import problems
+from support.problems import Problem
+
+CASES = []
+
+
+def case(*replicas):
+    def register(function):
+        CASES.append((function, replicas))
+        return function
+
+    return register
+
+
+def run_all(backend, observer, folder):
+    results = {}
+    for function, replicas in CASES:
+        if backend.size in replicas:
+            observer.tick()
+            results[function.__name__] = function(backend, Path(folder) / function.__name__)
+    return results
+
+
+def listed(nest):
+    return tf.nest.map_structure(lambda value: np.asarray(value).tolist(), nest)
+
+
+def weights(result):
+    return listed(result.model.get_weights())
+
+
+class Spy(keras.callbacks.Callback):
+    """Keeps the optimizer, and the weights as the last step left them."""
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.optimizer = self.model.optimizer
+        self.seen = [listed(self.model.get_weights())]
+
+
+class Records(Observer):
+    def __init__(self):
+        self.lines, self.warnings = [], []
+
+    def emit(self, event, **fields):
+        if event == "record":
+            self.lines.append(fields["values"])
+        if event == "warning":
+            self.warnings.append(fields["message"])
+
+
+@case(1, 2, 3)
+def collectives(backend, folder):
+    def on_replica():
+        rank = backend.rank
+        odd = tf.constant([-0.0, np.nan, 1e-30]) if rank == backend.size - 1 else tf.ones(3)
+        return {
+            "place": tf.constant([rank, backend.size, backend.local_rank]),
+            "sum": backend.all_reduce(tf.fill([2, 2], rank + 1.0)),
+            "mean": backend.all_reduce(tf.constant(rank + 1.0, tf.bfloat16), "mean") * 1,
+            "nest": backend.all_reduce({"big": tf.constant(2**60 + rank), "none": tf.zeros([0])}),
+            "bits": tf.bitcast(backend.broadcast(odd, backend.size - 1), tf.int32),
+        }
+
+    # Two sums of one shape that don't depend on each other: an engine could swap them.
+    def in_graph():
+        return [backend.all_reduce(tf.fill([2, 2], n * (backend.rank + 1.0))) for n in (1, 100)]
+
+    return {
+        "eager": listed(backend.run(on_replica)),
+        "graph": listed(tf.function(lambda: backend.run(in_graph), autograph=False)()),
+        "shard": listed(list(backend.shard_dataset(tf.data.Dataset.range(7)))),
+        "gathered": backend.gather("x" * 1500 * backend.rank),
+        "cpus": sorted(os.sched_getaffinity(0)),
+    }
+
+
+@case(1, 2, 3)
+def wrapped_optimizer(backend, folder):
+    with backend.scope():
+        variable = keras.Variable([0.0, 0.0])
+        optimizer = backend.wrap_optimizer(keras.optimizers.SGD(1.0, clipvalue=2.5))
+        optimizer.build([variable])
+    backend.run(lambda: optimizer.apply([tf.constant([1.0, 4.0]) * backend.rank], [variable]))
+    return listed(variable.numpy())
+
+
+@case(1, 2, 3)
+def whole_batch(backend, folder):
+    return weights(problems.WEIGHTED.train())
+
+
+@case(1, 2, 3)
+def accumulated(backend, folder):
+    return weights(problems.WEIGHTED.train(micro_batch_size=3))
+
+
+@case(1, 2, 3, 4)
+def exact(backend, folder):
+    hashes = {}
+    for name in ("CONV", "TOKENS"):
+        spy = Spy()
+        result = getattr(problems, name).train(callbacks=[spy])
+        state = b"".join(variable.numpy().tobytes() for variable in spy.optimizer.variables)
+        hashes[name] = [result.weights_sha256, hashlib.sha256(state).hexdigest()]
+    return hashes
+
+
+@case(2)
+def different_starts(backend, folder):
+    problem = Problem(lambda: problems.mlp(seed=backend.rank), problems.ADAMW.data)
+    synchronised, spy = weights(problem.train()), Spy()
+    backend.sum_each = lambda vectors: vectors
+    try:
+        problem.train(callbacks=[spy])
+    except TrainingError as error:
+        return {"with": synchronised, "without": spy.seen[0], "error": str(error)}
+    finally:
+        del backend.sum_each
+
+
+@case(2)
+def tokens_1_and_9(backend, folder):
+    return weights(problems.TOKENS_1_AND_9.train())
+
+
+@case(2)
+def clipping(backend, folder):
+    by_optimizer = problems.TEN_AND_MINUS_TWO.trainer()
+    by_optimizer.optimizer = keras.optimizers.SGD(1.0, global_clipnorm=1.0)
+    runs = [problems.TEN_AND_MINUS_TWO.trainer(clip_norm=1.0), by_optimizer]
+    return [weights(run.train(_observer=Observer())) for run in runs]
+
+
+@case(2)
+def adamw_3_by_4(backend, folder):
+    spy = Spy()
+    result = problems.ADAMW.train(update_cycle=3, callbacks=[spy])
+    state = [variable.numpy() for variable in spy.optimizer.variables]
+    return [weights(result), listed(state), float(spy.optimizer.learning_rate)]
+
+
+@case(2)
+def weightless(backend, folder):
+    records = Records()
+    result = problems.WEIGHTLESS.trainer(summary_steps=1).train(_observer=records)
+    return [weights(result), [line["loss"] for line in records.lines]]
+
+
+def scored_110():
+    """Scores, which a model of weight 1 passes through, and labels: 100 right and 10 wrong."""
+    scores = np.linspace(0.01, 0.99, 110, dtype=np.float32)[:, None]
+    labels = (scores > 0.5).astype(np.float32)
+    labels[20:30] = 1
+    return scores, labels
+
+
+@case(1, 2, 3)
+def validation_of_110(backend, folder):
+    """As a dataset of nine batches, which two ranks can only share as five and four."""
+    data = scored_110()
+    nine = tf.data.Dataset.from_tensor_slices(data).batch(13)
+    problem = Problem(lambda: problems.scalar(1.0), data, lambda: keras.optimizers.SGD(0.0))
+    problem.batch = 39
+    metrics = ["accuracy", keras.metrics.AUC(name="auc"), keras.metrics.TruePositives(name="hits")]
+    return problem.train(validation=nine, metrics=metrics, micro_batch_size=13).metrics
+
+
+class CountIds(keras.metrics.Metric):
+    """How often each id, given as the target, has been seen."""
+
+    def __init__(self, ids):
+        super().__init__(name="seen")
+        self.counts = self.add_variable((ids,), "zeros")
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        seen = tf.one_hot(tf.cast(tf.reshape(y_true, [-1]), tf.int32), self.counts.shape[0])
+        self.counts.assign_add(tf.reduce_sum(seen, 0))
+
+    def result(self):
+        return self.counts
+
+
+def ids_by_step(data, ids, batch, steps):
+    task = SupervisedTask(problems.scalar, "mse", data, metrics=[CountIds(ids)])
+    trainer = Trainer(task, global_batch_size=batch, train_steps=steps, summary_steps=1)
+    trainer.jit_compile, trainer.optimizer, records = False, "sgd", Records()
+    trainer.train(_observer=records)
+    return [np.repeat(range(ids), np.int64(line["seen"])).tolist() for line in records.lines]
+
+
+@case(3)
+def ids_in_files(backend, folder):
+    found = {}
+    for count in (4, 1):
+        mine = folder / f"{backend.rank}-{count}"
+        mine.mkdir(parents=True)
+        for index, part in enumerate(np.split(np.arange(20), count)):
+            np.savetxt(mine / f"{index}.txt", part, "%d")
+        lines = tf.data.TextLineDataset(sorted(map(str, mine.iterdir())))
+        found[count] = ids_by_step(lines.map(lambda s: ([0.0], tf.strings.to_number(s))), 20, 5, 8)
+    return found
+
+
+@case(2)
+def nine_batches(backend, folder):
+    data = np.zeros((18, 1), np.float32), np.arange(18, dtype=np.float32)
+    return ids_by_step(tf.data.Dataset.from_tensor_slices(data).shuffle(18).batch(2), 18, 4, 9)
+
+
+class SumOfOutputs(CountIds):
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.counts.assign_add(tf.reduce_sum(y_pred, 0))
+
+
+@case(2)
+def dropout_masks(backend, folder):
+    """Each of two replicas drops out a row of ones. Only the chief has the run's folder."""
+
+    def model():
+        ones = keras.layers.Dense(32, kernel_initializer="ones", use_bias=False)
+        return keras.Sequential([keras.Input((1,)), ones, keras.layers.Dropout(0.5)])
+
+    data = np.ones((2, 1), np.float32), np.zeros((2, 32), np.float32)
+    problem = Problem(model, data, lambda: keras.optimizers.SGD(0.0), batch=2)
+
+    def sums(steps, model_dir=None):
+        records = Records()
+        trainer = problem.trainer(metrics=[SumOfOutputs(32)], train_steps=steps, summary_steps=1)
+        trainer.train(model_dir, _observer=records)
+        return [line["seen"] for line in records.lines]
+
+    return {"first": sums(1, folder), "resumed": sums(2, folder), "unbroken": sums(2)}
+
+
+@case(2)
+def chief_alone_sees_checkpoints(backend, folder):
+    mine = folder / f"rank-{backend.rank}"
+    problem = Problem(problems.mlp, problems.ADAMW.data, lambda: keras.optimizers.Adam(0.05))
+    problem.train(mine, train_steps=3)
+    return {"weights": weights(problem.train(mine, train_steps=6)), "has_folder": mine.exists()}

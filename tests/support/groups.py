@@ -1,0 +1,47 @@
+"""Runs many cases in each group of real processes, once, and hands their results to the tests."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from neurst_like.contracts.observer import Observer
+from neurst_like.launch.job import Job
+from neurst_like.launch.supervisor import launch
+
+MULTI_PROCESS = ("horovod", "byteps", "multi_worker_mirrored")
+ENGINES = (*MULTI_PROCESS, "mirrored")
+
+
+def groups(*replicas):
+    """Parametrises a test over every backend at those replica counts."""
+    pairs = [(backend, count) for count in replicas for backend in ENGINES]
+    pairs = [("single", 1), *pairs] if 1 in replicas else pairs
+    return pytest.mark.parametrize(("backend", "replicas"), pairs)
+
+
+def outcome(backend, replicas, case):
+    """What `support.cases.<case>` returned in each process of the group."""
+    found = _run(backend, replicas)
+    if isinstance(found, Exception):
+        raise found
+    return [process[case] for process in found]
+
+
+@functools.cache
+def _run(backend, replicas):
+    with tempfile.TemporaryDirectory() as folder:
+        job = Job(
+            backend,
+            replicas,
+            "support.cases:run_all",
+            Path(folder),
+            {"folder": folder},
+            threads_per_op=1,
+            stall_timeout=120,
+        )
+        try:
+            return launch(job, Observer())
+        except Exception as error:
+            return error

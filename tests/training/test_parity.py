@@ -1,0 +1,120 @@
+"""Every backend against a plain reference, and the faults that this field keeps reporting."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+
+from support import cases, problems
+from support.groups import groups, outcome
+
+
+@functools.cache
+def reference(name):
+    return getattr(problems, name).reference()
+
+
+def assert_close(found, expected):
+    assert len(found) == len(expected)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=0)
+
+
+def assert_all_match(found_by_process, name):
+    for found in found_by_process:
+        assert_close(found, reference(name)[0].get_weights())
+
+
+@groups(1, 2, 3)
+@pytest.mark.parametrize("case", ["whole_batch", "accumulated"])
+def test_weights_match_the_reference(backend, replicas, case):
+    assert_all_match(outcome(backend, replicas, case), "WEIGHTED")
+
+
+@groups(2)
+def test_ranks_that_start_apart_match_the_reference_only_with_the_all_reduce(backend, replicas):
+    expected = problems.Problem(problems.mlp, problems.ADAMW.data).reference()[0].get_weights()
+    for found in outcome(backend, replicas, "different_starts"):
+        assert_close(found["with"], expected)
+        with pytest.raises(AssertionError):
+            assert_close(found["without"], expected)
+        assert "drifted apart" in found["error"]
+
+
+@groups(2)
+def test_the_mean_is_over_tokens_with_sparse_and_missing_gradients(backend, replicas):
+    assert_all_match(outcome(backend, replicas, "tokens_1_and_9"), "TOKENS_1_AND_9")
+
+
+def test_the_mean_is_over_tokens_on_one_rank_too():
+    model = problems.TOKENS_1_AND_9.train().model
+    assert_all_match([model.get_weights()], "TOKENS_1_AND_9")
+    assert model.unused.numpy().tolist() == [1, 1]
+
+
+@groups(2)
+def test_clipping_comes_after_the_sum_even_when_set_on_the_optimizer(backend, replicas):
+    for runs in outcome(backend, replicas, "clipping"):
+        assert np.ravel(runs) == pytest.approx([-1, -1])
+
+
+@groups(2)
+def test_three_micro_batches_of_four_are_one_adamw_step_of_twelve(backend, replicas):
+    model, optimizer = reference("ADAMW")
+    for weights, state, rate in outcome(backend, replicas, "adamw_3_by_4"):
+        assert_close(weights, model.get_weights())
+        assert_close(state, [variable.numpy() for variable in optimizer.variables])
+        assert state[0] == 3
+        assert rate == pytest.approx(0.05 * 0.8**3)
+
+
+@groups(2)
+def test_batches_without_weight_leave_everything_finite(backend, replicas):
+    for weights, losses in outcome(backend, replicas, "weightless"):
+        assert_all_match([weights], "WEIGHTLESS")
+        assert np.isfinite(losses).all()
+        assert losses.count(0) == 2
+
+
+@groups(1, 2, 3)
+def test_validation_sees_every_example_once(backend, replicas):
+    scores, labels = cases.scored_110()
+    for metrics in outcome(backend, replicas, "validation_of_110"):
+        assert metrics["accuracy"] == pytest.approx(100 / 110)
+        assert metrics["auc"] == pytest.approx(float(keras.metrics.AUC()(labels, scores)))
+        assert metrics["hits"] == 55
+        assert metrics == outcome("single", 1, "validation_of_110")[0]
+
+
+@groups(3)
+@pytest.mark.parametrize("files", ["4", "1"])
+def test_each_id_comes_once_an_epoch_in_a_new_order(backend, replicas, files):
+    for found in outcome(backend, replicas, "ids_in_files"):
+        first, second = found[files][:4], found[files][4:]
+        assert sorted(np.ravel(first)) == sorted(np.ravel(second)) == list(range(20))
+        assert first != second
+
+
+@groups(2)
+def test_a_pipeline_of_nine_batches_is_shared_without_a_hang_or_a_loss(backend, replicas):
+    for steps in outcome(backend, replicas, "nine_batches"):
+        assert np.bincount(np.ravel(steps)).tolist() == [2] * 18
+
+
+@groups(2)
+def test_replicas_draw_different_masks_and_the_same_again_after_a_resume(backend, replicas):
+    for found in outcome(backend, replicas, "dropout_masks"):
+        assert set(found["first"][0]) == {0, 2, 4}  # 2: kept by one replica and not the other.
+        assert found["first"] + found["resumed"] == found["unbroken"]
+        assert found["unbroken"][0] != found["unbroken"][1]
+
+
+@groups(2)
+def test_three_and_three_adam_steps_are_six_when_only_the_chief_has_the_folder(backend, replicas):
+    six = problems.Problem(problems.mlp, problems.ADAMW.data, lambda: keras.optimizers.Adam(0.05))
+    six.steps = 6
+    expected = six.reference()[0].get_weights()
+    for rank, found in enumerate(outcome(backend, replicas, "chief_alone_sees_checkpoints")):
+        assert_close(found["weights"], expected)
+        assert found["has_folder"] == (rank == 0)
