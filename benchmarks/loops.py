@@ -45,7 +45,9 @@ def stock_strategy(backend: Any, observer: Observer, case: str, windows: int) ->
     with strategy.scope():
         model, optimizer = bench_model(case), keras.optimizers.Adam()
         optimizer.build(model.trainable_weights)
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)  # Keras divides by replicas.
+    loss = keras.losses.SparseCategoricalCrossentropy(
+        from_logits=True
+    )  # Keras divides by replicas.
 
     def on_replica(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:

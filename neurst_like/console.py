@@ -11,7 +11,10 @@ _BAR = "step {n_fmt}/{total_fmt} |{bar}| {desc}{remaining} left"
 
 
 class Console(Observer):
-    def __init__(self) -> None:
+    """`model_dir` is the name by which the user knows the run's folder, such as a URL."""
+
+    def __init__(self, model_dir: str | None = None) -> None:
+        self._model_dir = model_dir
         self._bar: Any = None
         self._last_step = 0
 
@@ -66,7 +69,7 @@ class Console(Observer):
             "speed": f"{result['examples_per_second']:,.0f} examples/s",
             "validation": listed(result["metrics"]),
             "weights": f"sha256 {result['weights_sha256']}",
-            "files": model_dir,
+            "files": self._model_dir or model_dir,
         }
         lines = [f"  {name:<11}{text}" for name, text in rows.items() if text]
         self._notice("\n".join([f"Finished at step {result['step']}.", *lines]))

@@ -86,7 +86,9 @@ def configure_coordination(workers: int, timeout_seconds: int) -> None:
         service_leader="/job:worker/task:0",
         cluster_register_timeout_in_ms=timeout_seconds * 1000,
         heartbeat_timeout_in_ms=timeout_seconds * 1000,
-        coordinated_jobs=[context.coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=workers)],
+        coordinated_jobs=[
+            context.coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=workers)
+        ],
     )
 
 

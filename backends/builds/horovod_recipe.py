@@ -2,6 +2,49 @@
 
 from neurst_like.backends.builds.recipe import Edit, Recipe
 
+_WAKE = "A sum waited for the next tick of a timer, and a fast timer took the step's CPU time."
+_WAKE_ON_WORK = (
+    Edit(
+        "horovod/common/tensor_queue.h",
+        "#include <iostream>\n",
+        "#include <chrono>\n#include <condition_variable>\n#include <iostream>\n",
+        _WAKE,
+    ),
+    Edit(
+        "horovod/common/tensor_queue.h",
+        "protected:\n",
+        """  void WaitForWork(std::chrono::steady_clock::duration limit) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    work_.wait_for(lock, limit, [this] { return !tensor_table_.empty(); });
+  }
+
+protected:
+  std::condition_variable work_;
+
+""",
+        _WAKE,
+    ),
+    Edit(
+        "horovod/common/tensor_queue.cc",
+        "  return Status::OK();\n",
+        "  work_.notify_one();\n  return Status::OK();\n",
+        _WAKE,
+        count=2,
+    ),
+    Edit(
+        "horovod/common/operations.cc",
+        "    std::this_thread::sleep_for(sleep_duration);\n",
+        """    static const bool wake = GetBoolEnvOrDefault("HOROVOD_WAKE_ON_WORK", false);
+    if (wake) {
+      state.process_set_table.Get(0).tensor_queue.WaitForWork(sleep_duration);
+    } else {
+      std::this_thread::sleep_for(sleep_duration);
+    }
+""",
+        _WAKE,
+    ),
+)
+
 HOROVOD = Recipe(
     engine="horovod",
     version="0.28.1",
@@ -44,6 +87,7 @@ HOROVOD = Recipe(
             'string(REPLACE "-O2 -g" "-O2" CMAKE_CXX_FLAGS_RELWITHDEBINFO',
             "Debug information and -O3 make the build much slower and the library much larger.",
         ),
+        *_WAKE_ON_WORK,
     ),
     environment={
         "HOROVOD_WITH_TENSORFLOW": "1",

@@ -10,13 +10,14 @@ from neurst_like.checkpoints import format
 from neurst_like.checkpoints.format import Checkpoint, DamagedError
 from neurst_like.errors import ConfigError
 
+KEEP = 5
 _UNFINISHED = ".partial-"
 
 
 class Store:
     """The folder `checkpoints/`. Only a name of digits is a checkpoint."""
 
-    def __init__(self, folder: Path, keep: int = 5) -> None:
+    def __init__(self, folder: Path, keep: int = KEEP) -> None:
         self.folder = folder
         self._keep = keep
 

@@ -10,6 +10,12 @@ from neurst_like.errors import EXIT_FAILED, ConfigError, TrainingError, suggest
 
 COMMANDS = {
     "train": "Train the task that a gin file describes (also: python -m trainer).",
+    "evaluate": "Score a trained run on a split of its data.",
+    "predict": "Write a trained run's predictions for every input, in order.",
+    "export": "Write a SavedModel that takes raw input and runs without this package.",
+    "average": "Average a run's checkpoints into one model.",
+    "report": "Draw the curves of one run or several on a page.",
+    "run": "Run a Keras or Horovod script on a backend.",
     "parity": "Check that a task gives the same weights on every installed backend.",
     "install": "Build a native engine into this environment.",
     "doctor": "Say what is installed, what works, and how to mend the rest.",

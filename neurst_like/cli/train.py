@@ -7,11 +7,12 @@ from pathlib import Path
 
 from absl import flags
 
-from neurst_like.checkpoints import lock
+from neurst_like.checkpoints import lock, store
 from neurst_like.cli import options
 from neurst_like.console import Console
 from neurst_like.errors import ConfigError
 from neurst_like.launch.supervisor import launch
+from neurst_like.remote.mirror import working_folder
 
 
 def define(values: flags.FlagValues) -> None:
@@ -19,7 +20,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "model_dir",
         None,
-        "The run's folder; a run that is there is resumed. By default a new one under runs/.",
+        "The run's folder or URL; a run that is there is resumed. By default a new one under runs/.",
         values,
     )
     options.define_job(values)
@@ -28,18 +29,24 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.check_job(values)
     config = options.read_config(values)
-    folder = Path(values.model_dir) if values.model_dir else _new_folder(values.gin_file[0])
-    job = options.job(
-        values,
-        "neurst_like.config.targets:train",
-        folder / "logs",
-        exact=config.value("Trainer.exact") is True,
-        arguments={"files": values.gin_file, "params": values.gin_param, "model_dir": str(folder)},
-        environment=lock.held_for_workers(folder),
-        saves_on_signal=True,
-    )
-    with lock.locked(folder), contextlib.closing(Console()) as console:
-        console.notice(f"Training on {job.backend} with {job.replicas} replica(s), in {folder}.")
+    model_dir = values.model_dir or str(_new_folder(values.gin_file[0]))
+    keep = config.value("Trainer.keep_checkpoints", store.KEEP)
+    with (
+        contextlib.closing(Console(model_dir)) as console,
+        working_folder(model_dir, keep, console.warn) as folder,
+        lock.locked(folder),
+    ):
+        arguments = {"files": values.gin_file, "params": values.gin_param, "model_dir": str(folder)}
+        job = options.job(
+            values,
+            "neurst_like.config.targets:train",
+            folder / "logs",
+            exact=config.value("Trainer.exact") is True,
+            arguments=arguments,
+            environment=lock.held_for_workers(folder),
+            saves_on_signal=True,
+        )
+        console.notice(f"Training on {job.backend} with {job.replicas} replica(s), in {model_dir}.")
         launch(job, console)
     return 0
 

@@ -35,6 +35,10 @@ class Stream(abc.ABC):
     def fingerprint(self) -> str:
         """Identifies what can be known of the data without reading it all."""
 
+    def batches(self, cut: Cut, seed: int) -> FixedBatches:
+        """The training steps that it gives."""
+        return StreamBatches(self, cut, seed)
+
 
 class StreamBatches(FixedBatches):
     """Reads a pass for each epoch, and shuffles it in windows.

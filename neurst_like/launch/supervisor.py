@@ -69,7 +69,9 @@ class _Attempt:
         """Called while TensorFlow is being imported."""
         self._pass_on_signals()
         if time.monotonic() - self._began > max(self._job.stall_timeout, _LEAST_IMPORT_SECONDS):
-            raise Crash("Importing TensorFlow stalled. If that is only slow, raise --stall_timeout.")
+            raise Crash(
+                "Importing TensorFlow stalled. If that is only slow, raise --stall_timeout."
+            )
 
     def watch(self, processes: list[Process]) -> list[Any]:
         self._processes = processes

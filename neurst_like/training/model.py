@@ -1,12 +1,10 @@
 """`GradAccumModel`: a Keras model whose training step is the same on every backend."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from neurst_like.contracts.backend import Alone, Backend
@@ -14,44 +12,13 @@ from neurst_like.contracts.observer import Observer
 from neurst_like.contracts.task import Objective
 from neurst_like.data.batches import take
 from neurst_like.data.source import Batch
-from neurst_like.errors import ConfigError, require_positive
+from neurst_like.errors import ConfigError
 from neurst_like.training import xla
+from neurst_like.training.assembly import assemble
 from neurst_like.training.feed import BatchSpec
 from neurst_like.training.forward import Forward
-from neurst_like.training.gradient import Contribution
+from neurst_like.training.options import StepOptions
 from neurst_like.training.step import Step
-from neurst_like.training.sums import ExactSum, FloatSum
-from neurst_like.training.update import Clipping, Update
-
-
-@dataclasses.dataclass(frozen=True)
-class StepOptions:
-    """How a global batch becomes an update. docs/configuration.md describes each option."""
-
-    micro_batch_size: int | None = None
-    update_cycle: int | None = None
-    clip_norm: float | None = None
-    clip_value: float | None = None
-    freeze_variables: str | None = None
-    exact: bool = False
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        require_positive(
-            True, micro_batch_size=self.micro_batch_size, update_cycle=self.update_cycle
-        )
-        require_positive(False, clip_norm=self.clip_norm, clip_value=self.clip_value)
-        if not isinstance(self.exact, bool):
-            raise ConfigError(f"exact must be True or False, not {self.exact!r}.")
-        if not isinstance(self.seed, int) or not 0 <= self.seed < 2**32:
-            raise ConfigError(
-                f"seed must be a whole number from 0 to 2**32 - 1, not {self.seed!r}."
-            )
-        if self.exact and not (self.micro_batch_size or self.update_cycle):
-            raise ConfigError(
-                "exact = True needs micro_batch_size (or update_cycle). By default there is one "
-                "micro-batch a replica, so the replica count would change the result."
-            )
 
 
 class GradAccumModel(keras.Model):
@@ -132,43 +99,19 @@ class GradAccumModel(keras.Model):
         observer: Observer,
     ) -> Step:
         """Traces the step for `count` micro-batches like `sample`, or for any number if None."""
-        options, backend = self.options, self.backend
-        spec = BatchSpec(sample, varying_axes)
-        frozen = self._frozen()
-        weights = self.model.weights
-        frozen_ids = {id(weights[index]) for index in frozen}
-        trained = [w for w in self.model.trainable_weights if id(w) not in frozen_ids]
-        clipping = Clipping(options.clip_value, options.clip_norm)
-        update = Update(self.model, self.optimizer, trained, clipping, backend)
-        contribution = Contribution(self.forward, spec, frozen, update.scales_loss)
-
-        types = xla.op_types(contribution.function)
-        if unseeded := xla.unseeded_ops(types):
-            observer.warn(
-                f"The step draws unseeded random numbers ({', '.join(unseeded)}), so its result "
-                "will change with the replica count and on a resume. Draw from a "
-                "keras.random.SeedGenerator."
-            )
-        contribute = xla.compiled(contribution.call, True, contribution.signature)
-        wanted = xla.should_help(self.model, types) if self._xla == "auto" else bool(self._xla)
-        with tf.device(backend.devices[0]):
-            values = [backend.copies(weight)[0].value() for weight in weights]
-            trial = (values, spec.tensors(sample), np.zeros(2, np.int64), np.float32(1))
-            self.uses_xla = wanted and xla.try_compiled(contribute, trial, self._xla is True)
-
-        if options.exact and tf.config.get_visible_devices("GPU"):
-            tf.config.experimental.enable_op_determinism()
-        layout = contribution.layout
-        return Step(
-            contribute if self.uses_xla else contribution.call,
-            weights,
-            spec,
-            ExactSum(layout, backend.size, count or 1 << 12) if options.exact else FloatSum(layout),
-            update,
-            backend,
-            use_xla=self._xla is not False,
-            one_each=count == backend.size,
+        step = assemble(
+            self.forward,
+            self.optimizer,
+            self.backend,
+            self.options,
+            self._xla,
+            sample,
+            varying_axes,
+            count,
+            observer,
         )
+        self.uses_xla = step.uses_xla
+        return step
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
         return self.model.get_layer(name, index)
@@ -182,20 +125,3 @@ class GradAccumModel(keras.Model):
 
     def load_weights(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.load_weights(*args, **kwargs)
-
-    def _frozen(self) -> set[int]:
-        pattern = self.options.freeze_variables
-        return set() if pattern is None else matching(self.model, pattern, "freeze_variables")
-
-
-def matching(model: keras.Model, pattern: str, setting: str) -> set[int]:
-    """The indices of the weights in whose path the regular expression `pattern` is found."""
-    paths = [weight.path for weight in model.weights]
-    try:
-        found = {index for index, path in enumerate(paths) if re.search(pattern, path)}
-    except (re.error, TypeError) as error:
-        raise ConfigError(f"{setting} = {pattern!r} is no regular expression: {error}.") from None
-    if not found:
-        listed = ", ".join(paths[:12]) + (", ..." if len(paths) > 12 else "")
-        raise ConfigError(f"{setting} = {pattern!r} matches no variable. The model has {listed}.")
-    return found

@@ -63,7 +63,9 @@ class Step:
         backend: Backend,
         use_xla: bool,
         one_each: bool,
+        uses_xla: bool,
     ) -> None:
+        self.uses_xla = uses_xla
         self.layout = summation.layout
         self.spec = spec
         self.trained = update.trained

@@ -17,7 +17,6 @@ from neurst_like.data.batches import Batches, SourceBatches
 from neurst_like.data.cut import Cut
 from neurst_like.data.prefetch import prefetched
 from neurst_like.data.source import Source
-from neurst_like.data.stream import StreamBatches
 from neurst_like.errors import ConfigError, require_positive, suggest
 from neurst_like.training import callbacks as hooks
 from neurst_like.training import identity
@@ -25,7 +24,8 @@ from neurst_like.training.datasets import as_data
 from neurst_like.training.feed import stretches
 from neurst_like.training.keeper import Keeper, RunFacts
 from neurst_like.training.loop import Cadence, Loop
-from neurst_like.training.model import GradAccumModel, StepOptions
+from neurst_like.training.model import GradAccumModel
+from neurst_like.training.options import StepOptions
 from neurst_like.training.outputs import Outputs, Result, weights_sha256
 from neurst_like.training.summaries import Summaries
 from neurst_like.training.validation import Validation
@@ -188,7 +188,7 @@ class Trainer:
         data = as_data(task.data("train"), "train", model.model)
         if isinstance(data, Source):
             return SourceBatches(data, cut, self.seed)
-        return StreamBatches(data, cut, self.seed)
+        return data.batches(cut, self.seed)
 
     def _eval_rows(self) -> int:
         return self.micro_batch_size or self.global_batch_size // (self.update_cycle or 1)

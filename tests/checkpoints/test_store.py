@@ -39,7 +39,9 @@ def test_the_newest_five_are_kept_and_read_back_whole(store):
         lambda path: path.unlink(),
         lambda path: path.write_bytes(b""),
         lambda path: path.write_bytes(path.read_bytes()[:-9]),
-        lambda path: path.write_bytes(path.read_bytes().replace(b"14", b"15").replace(b"\7", b"\6")),
+        lambda path: path.write_bytes(
+            path.read_bytes().replace(b"14", b"15").replace(b"\7", b"\6")
+        ),
         lambda path: path.write_bytes(b"\xff" * 40),
     ],
     ids=["missing", "empty", "cut", "altered", "garbage"],

@@ -46,7 +46,9 @@ class Problem:
             with tf.GradientTape() as tape:
                 values = keras.losses.get(self.loss)(y, model(x, training=True))
                 weights = weight[0] if weight else tf.ones_like(values)
-                mean = tf.math.divide_no_nan(tf.reduce_sum(values * weights), tf.reduce_sum(weights))
+                mean = tf.math.divide_no_nan(
+                    tf.reduce_sum(values * weights), tf.reduce_sum(weights)
+                )
                 loss = mean + sum(model.losses)
             pairs = zip(tape.gradient(loss, model.trainable_weights), model.trainable_weights)  # noqa: B905
             gradients, variables = zip(

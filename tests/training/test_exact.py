@@ -72,7 +72,9 @@ def test_the_integer_sum_is_right_in_any_order_and_any_split(micro_batches, rand
     assert exact_sum(shares).tobytes() == expected.tobytes()
 
     true = np.sum(micro_batches, axis=0, dtype=np.float64)
-    peaks = np.repeat([np.abs(micro_batches)[:, :3].max(), np.abs(micro_batches)[:, 3:].max()], [3, 2])
+    peaks = np.repeat(
+        [np.abs(micro_batches)[:, :3].max(), np.abs(micro_batches)[:, 3:].max()], [3, 2]
+    )
     representable = np.abs(true) < np.finfo(np.float32).max
     allowed = peaks * 2.0**-31 + np.abs(true) * 2.0**-23 + 1e-37
     assert (np.abs(expected - true) <= allowed)[representable].all()

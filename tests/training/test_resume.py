@@ -145,7 +145,9 @@ def test_callbacks_go_on_with_their_best_score_patience_and_rate(tmp_path):
     resumed = train(50, "broken")
     assert unbroken.step == resumed.step == 12
     assert resumed.weights_sha256 == unbroken.weights_sha256
-    rates = [[line["learning_rate"] for line in metrics(tmp_path / f)] for f in ("unbroken", "broken")]
+    rates = [
+        [line["learning_rate"] for line in metrics(tmp_path / f)] for f in ("unbroken", "broken")
+    ]
     assert rates[0] == rates[1]
     assert train(50, "broken").step == 12
 

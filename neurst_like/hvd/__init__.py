@@ -1,0 +1,1 @@
+"""Horovod's Keras API, on any backend."""

@@ -1,0 +1,35 @@
+"""The settings of the step, which `Trainer` and `GradAccumModel` share."""
+
+import dataclasses
+
+from neurst_like.errors import ConfigError, require_positive
+
+
+@dataclasses.dataclass(frozen=True)
+class StepOptions:
+    """How a global batch becomes an update. docs/configuration.md describes each option."""
+
+    micro_batch_size: int | None = None
+    update_cycle: int | None = None
+    clip_norm: float | None = None
+    clip_value: float | None = None
+    freeze_variables: str | None = None
+    exact: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_positive(
+            True, micro_batch_size=self.micro_batch_size, update_cycle=self.update_cycle
+        )
+        require_positive(False, clip_norm=self.clip_norm, clip_value=self.clip_value)
+        if not isinstance(self.exact, bool):
+            raise ConfigError(f"exact must be True or False, not {self.exact!r}.")
+        if not isinstance(self.seed, int) or not 0 <= self.seed < 2**32:
+            raise ConfigError(
+                f"seed must be a whole number from 0 to 2**32 - 1, not {self.seed!r}."
+            )
+        if self.exact and not (self.micro_batch_size or self.update_cycle):
+            raise ConfigError(
+                "exact = True needs micro_batch_size (or update_cycle). By default there is one "
+                "micro-batch a replica, so the replica count would change the result."
+            )
