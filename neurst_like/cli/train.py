@@ -20,7 +20,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "model_dir",
         None,
-        "The run's folder or URL; a run that is there is resumed. By default a new one under runs/.",
+        "The run's folder or URL, where an earlier run is resumed. By default a new one in runs/.",
         values,
     )
     options.define_job(values)
@@ -36,13 +36,13 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
         working_folder(model_dir, keep, console.warn) as folder,
         lock.locked(folder),
     ):
-        arguments = {"files": values.gin_file, "params": values.gin_param, "model_dir": str(folder)}
+        given = {"files": values.gin_file, "params": values.gin_param, "model_dir": str(folder)}
         job = options.job(
             values,
             "neurst_like.config.targets:train",
             folder / "logs",
             exact=config.value("Trainer.exact") is True,
-            arguments=arguments,
+            arguments=given,
             environment=lock.held_for_workers(folder),
             saves_on_signal=True,
         )

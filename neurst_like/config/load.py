@@ -117,10 +117,11 @@ def _check(binding: Binding, macros: list[str]) -> None:
                 f"{binding.place}: {binding.key} has no value yet. "
                 f"Give it one with --gin_param=\"{binding.key}='...'\"."
             )
-        elif isinstance(leaf, Macro) and leaf.name not in macros:
-            if not _CONSTANTS.matching_selectors(leaf.name):
-                hint = suggest(leaf.name, macros) or f" Add {leaf.name} = ... to the config."
-                raise ConfigError(f"{binding.place}: the macro {leaf!r} is not defined.{hint}")
+        elif isinstance(leaf, Macro) and not (
+            leaf.name in macros or _CONSTANTS.matching_selectors(leaf.name)
+        ):
+            hint = suggest(leaf.name, macros) or f" Add {leaf.name} = ... to the config."
+            raise ConfigError(f"{binding.place}: the macro {leaf!r} is not defined.{hint}")
 
 
 def _configurable(selector: str, place: str) -> Any:

@@ -141,7 +141,7 @@ def stretches(
     while first < steps.stop:
         deadline = time.monotonic() + _BLOCK_SECONDS
         read = [batches.read(first, mine)]
-        step_bytes = sum(np.asarray(array).nbytes for array in optree.tree_leaves(read))
+        step_bytes = sum(np.asarray(array).nbytes for array in keras.tree.flatten(read))
         length = min(_BLOCK_BYTES // max(1, step_bytes), _BLOCK_STEPS, steps.stop - first)
         try:
             while len(read) < length and time.monotonic() < deadline:
