@@ -68,7 +68,9 @@ def collectives(backend, folder):
         return {
             "place": tf.constant([rank, backend.size, backend.local_rank]),
             "sum": backend.all_reduce(tf.fill([2, 2], rank + 1.0)),
-            "mean": backend.all_reduce(tf.constant(rank + 1.0, tf.bfloat16), "mean") * 1,
+            "mean": tf.cast(
+                backend.all_reduce(tf.constant(rank + 1.0, tf.bfloat16), "mean"), float
+            ),
             "nest": backend.all_reduce({"big": tf.constant(2**60 + rank), "none": tf.zeros([0])}),
             "bits": tf.bitcast(backend.broadcast(odd, backend.size - 1), tf.int32),
         }

@@ -8,6 +8,7 @@ from pathlib import Path
 import gin
 import keras
 import numpy as np
+import psutil
 import tensorflow as tf
 
 from neurst_like import get_backend
@@ -63,7 +64,15 @@ class Fault(keras.callbacks.Callback):
                 time.sleep(0.2)
             time.sleep(600)
         else:
-            target = os.getppid() if self.action.endswith("launcher") else os.getpid()
+            name, _, whom = self.action.partition(" ")
             time.sleep(0.3)  # Lets the save of an earlier step land.
-            os.kill(target, signal.Signals[self.action.split()[0]])
+            os.kill(_process_id(whom), signal.Signals[name])
             time.sleep(0.5)
+
+
+def _process_id(whom):
+    """This rank, its launcher, or its job's BytePS server."""
+    if whom == "server":
+        siblings = psutil.Process().parent().children()
+        return next(s.pid for s in siblings if s.environ().get("DMLC_ROLE") == "server")
+    return os.getppid() if whom == "launcher" else os.getpid()

@@ -1,0 +1,67 @@
+import sys
+
+import keras
+import pytest
+
+from neurst_like.console import Console
+from support.commands import SMALL, metrics, result, train
+from support.groups import ENGINES
+
+
+@pytest.mark.parametrize("backend", ["single", *ENGINES])
+def test_digits_reaches_its_accuracy_and_leaves_its_files(cli, tmp_path, monkeypatch, backend):
+    monkeypatch.chdir(tmp_path)
+    replicas = 1 if backend == "single" else 2
+    done = cli(
+        "train", "--gin_file=configs/digits.gin", f"--backend={backend}", f"--replicas={replicas}"
+    )
+    assert (done.status, done.err) == (0, "")
+    (folder,) = (tmp_path / "runs").iterdir()
+    found = result(folder)
+    assert (found["step"], found["backend"], found["replicas"]) == (1000, backend, replicas)
+    assert found["metrics"]["accuracy"] >= 0.95
+    assert found["examples_per_second"] > 0
+    assert found["weights_sha256"] in done.out
+    assert "\r" not in done.out
+    assert [line["step"] for line in metrics(folder) if "val_loss" in line] == [250, 500, 750, 1000]
+    assert type(keras.saving.load_model(folder / "model.keras")) is keras.Sequential
+    for name in ("config.gin", "checkpoints/1000", "logs/rank-0.log", "tensorboard", "report.html"):
+        assert (folder / name).exists()
+
+
+def test_an_unused_binding_gets_a_warning_and_config_gin_repeats_the_run(cli, tmp_path):
+    done = cli(*train(tmp_path / "a", "keras.optimizers.Lion.beta_1 = 0.5"))
+    assert done.status == 0
+    assert done.err.count("warning:") == 1
+    assert "nothing has used the binding keras.optimizers.Lion.beta_1" in done.err
+    assert cli(*train(tmp_path / "b", gin_file=tmp_path / "a/config.gin")).status == 0
+    assert result(tmp_path / "a")["weights_sha256"] == result(tmp_path / "b")["weights_sha256"]
+
+
+def test_a_terminal_gets_one_bar(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    console = Console()
+    console.emit("start", step=0, last_step=50)
+    console.emit("progress", step=10, loss=0.25, examples_per_second=1234.0)
+    console.emit("record", values={"step": 10, "loss": 0.25})
+    shown = capsys.readouterr().out
+    assert "\n" not in shown
+    assert all(part in shown for part in ("step 10/50", "loss 0.25", "1,234 examples/s", "left"))
+
+
+def test_parity_passes_a_seeded_task_and_catches_an_unseeded_one(cli):
+    flags = ["parity", f"--gin_file={SMALL}", "--steps=3", "--backend=horovod"]
+    equal = cli(*flags)
+    assert equal.status == 0
+    assert "All are equal" in equal.out
+    caught = cli(*flags, "--gin_param=small_model.unseeded = True")
+    assert caught.status == 1
+    assert "horovod first differs from single at step 1, in sequential/" in caught.out
+    assert "unseeded random numbers" in caught.err
+
+
+def test_doctor_tries_every_backend(cli):
+    done = cli("doctor")
+    assert done.status == 0
+    working = [line.split()[0] for line in done.out.splitlines() if line.endswith(" works")]
+    assert sorted(working) == sorted(["single", *ENGINES])

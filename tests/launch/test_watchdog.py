@@ -1,0 +1,37 @@
+from neurst_like.launch.watchdog import Watchdog
+
+
+def watched(seconds, pulses, training=True):
+    """`pulses(second)` gives (ticks, crossings) for each rank, or None for a silent one."""
+    watchdog = Watchdog(2, 10)
+    watchdog.training = training
+    for second in range(seconds):
+        watchdog.advance(1)
+        for rank, pulse in enumerate(pulses(second)):
+            if pulse:
+                watchdog.hear(rank, *pulse)
+    return watchdog
+
+
+def test_slow_progress_is_no_stall():
+    assert not watched(100, lambda second: [(second // 8, 0), (0, 1)]).stalled()
+
+
+def test_the_rank_that_the_others_wait_for_is_named():
+    watchdog = watched(13, lambda second: [(5, 1), (5, 0)])
+    assert (watchdog.stalled(), watchdog.culprits()) == (True, [1])
+
+
+def test_a_silent_rank_is_named_even_inside_a_collective():
+    watchdog = watched(15, lambda second: [(5, 1) if second < 2 else None, (5, 1)])
+    assert (watchdog.stalled(), watchdog.culprits()) == (True, [0])
+
+
+def test_all_ranks_may_take_long_over_their_data():
+    assert not watched(100, lambda second: [(0, 0), (0, 0)], training=False).stalled()
+
+
+def test_a_suspended_launcher_blames_no_rank():
+    watchdog = watched(2, lambda second: [(second, 0), (second, 0)])
+    watchdog.advance(3600)
+    assert not watchdog.stalled()
