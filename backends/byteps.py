@@ -13,7 +13,7 @@ from neurst_like.contracts.backend import Backend
 class BytePS(Backend):
     def __init__(self, topology: Topology) -> None:
         devices.use_one_device(topology)
-        os.environ.update(byteps_processes.environment(topology, "worker"))
+        os.environ.update(byteps_processes.environment(topology, "worker", topology.host))
         self._engine = importlib.import_module("byteps_host")
         self._engine.init()
         super().__init__(topology)

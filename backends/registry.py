@@ -5,8 +5,8 @@ import os
 import pkgutil
 from typing import TYPE_CHECKING
 
-from neurst_like.backends import builds, byteps_processes
-from neurst_like.cluster.tf_config import read_tf_config
+from neurst_like.backends import builds, byteps_processes, launchers
+from neurst_like.cluster.launchers import ByHand, detect
 from neurst_like.cluster.topology import Topology
 from neurst_like.contracts.engine import Engine
 from neurst_like.errors import ConfigError, suggest
@@ -27,6 +27,7 @@ _BUILT_IN = {
     "byteps": Engine(
         "neurst_like.backends.byteps:BytePS",
         services=byteps_processes.services,
+        server=byteps_processes.server,
         problem=lambda: builds.problem("byteps"),
     ),
     "mirrored": Engine("neurst_like.backends.mirrored:Mirrored", multi_process=False),
@@ -94,7 +95,13 @@ def _start(name: str | None, replicas: int | None) -> "Backend":
     else:
         name, topology = name or REFERENCE, Topology(replicas=replicas or 1)
     engine = usable(name, topology.replicas)
-    if not launched and (engine.multi_process or read_tf_config(os.environ)):
+    if not launched and not (cluster := detect(os.environ, ByHand(), launchers.ALL)).alone:
+        raise ConfigError(
+            f"This is one of {len(cluster.roles)} processes ({cluster.evidence}), which would each "
+            "train alone. Have the launcher start `python -m neurst_like run --backend=NAME "
+            "SCRIPT`."
+        )
+    if not launched and engine.multi_process:
         raise ConfigError(
             f"The {name} backend needs its processes started for it here. "
             f"Use `python -m trainer --backend={name} --replicas=N`."

@@ -6,20 +6,22 @@ import shutil
 
 from absl import flags
 
-from neurst_like.backends import registry
-from neurst_like.errors import EXIT_FAILED, TrainingError
+from neurst_like.backends import launchers, registry
+from neurst_like.cli import options
+from neurst_like.cluster.launchers import described
+from neurst_like.errors import EXIT_FAILED, ConfigError, TrainingError
 from neurst_like.launch import placement
 from neurst_like.launch.probe import probe
 from neurst_like.launch.template import shared_template
 
 
 def define(values: flags.FlagValues) -> None:
-    """It has no flags."""
+    options.define_cluster(values)
 
 
 @shared_template()
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
-    """Fails only for a backend that is installed and doesn't work."""
+    """Fails only for a half-described cluster, or an installed backend that doesn't work."""
     _show("python", f"{platform.python_version()} on {platform.machine()}")
     for package in ("neurst-like", "tensorflow", "keras"):
         _show(package, importlib.metadata.version(package))
@@ -28,8 +30,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     for tool, package in (("c++", "g++"), ("make", "make")):
         absent = f"missing: only `install` needs it (apt-get install {package})"
         _show(tool, shutil.which(tool) or absent)
+    status = _show_cluster(values)
     print()
-    status = 0
     for name in registry.names():
         if problem := registry.describe(name).problem():
             _show(name, f"not ready: {problem}")
@@ -41,6 +43,28 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
             _show(name, f"BROKEN: {error}")
             status = EXIT_FAILED
     return status
+
+
+def _show_cluster(values: flags.FlagValues) -> int:
+    try:
+        found = options.cluster(values)
+    except ConfigError as error:
+        _show("launcher", f"BROKEN: {error}")
+        return EXIT_FAILED
+    if not found.launcher:
+        _show("launcher", "none: a job starts all its processes on this machine")
+        return 0
+    _show("launcher", f"{found.launcher}, because of {found.evidence}")
+    for other in described(options.environment(), launchers.ALL):
+        if other.launcher != found.launcher:
+            _show("  outranks", f"{other.launcher} ({other.evidence})")
+    own = f"a {found.role}" if found.role in found.helpers else found.title(found.index)
+    _show("  this process", f"{own}; {found.hosts} run workers")
+    first, *_, last = *found.ports, found.ports[-1]
+    known = f"{found.coordinator}:{first}" + f"-{last}" * (last != first)
+    _show("  coordinator", f"looked up through {found.directory}" if found.directory else known)
+    _show("  interface", found.interface or "the one that leads to the coordinator")
+    return 0
 
 
 def _show(subject: str, finding: str) -> None:

@@ -2,15 +2,22 @@
 
 import contextlib
 import itertools
+import os
 import time
+import zlib
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
 from neurst_like.checkpoints import lock, store
 from neurst_like.cli import options
+from neurst_like.cluster import sagemaker, slurm
+from neurst_like.config.files import Config
 from neurst_like.console import Console
 from neurst_like.errors import ConfigError
+from neurst_like.launch.job import Job
+from neurst_like.launch.roster import keeping_members
 from neurst_like.launch.supervisor import launch
 from neurst_like.remote.mirror import working_folder
 
@@ -29,30 +36,46 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.check_job(values)
     config = options.read_config(values)
-    model_dir = values.model_dir or str(_new_folder(values.gin_file[0]))
+    if not options.is_chief(values):
+        launch(_job(values, config, Path()), Console())  # Only rank 0 uses the folder.
+        return 0
+    model_dir = values.model_dir or _default_folder(values)
     keep = config.value("Trainer.keep_checkpoints", store.KEEP)
     with (
+        keeping_members(),
         contextlib.closing(Console(model_dir)) as console,
         working_folder(model_dir, keep, console.warn) as folder,
         lock.locked(folder),
     ):
-        given = {"files": values.gin_file, "params": values.gin_param, "model_dir": str(folder)}
-        job = options.job(
-            values,
-            "neurst_like.config.targets:train",
-            folder / "logs",
-            exact=config.value("Trainer.exact") is True,
-            arguments=given,
-            environment=lock.held_for_workers(folder),
-            saves_on_signal=True,
-        )
+        job = _job(values, config, folder, environment=lock.held_for_workers(folder))
         console.notice(f"Training on {job.backend} with {job.replicas} replica(s), in {model_dir}.")
         launch(job, console)
     return 0
 
 
-def _new_folder(gin_file: str) -> Path:
-    stem = f"{Path(gin_file).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+def _job(values: flags.FlagValues, config: Config, folder: Path, **fields: Any) -> Job:
+    return options.job(
+        values,
+        "neurst_like.config.targets:train",
+        folder / "logs",
+        exact=config.value("Trainer.exact") is True,
+        arguments={"files": values.gin_file, "params": values.gin_param, "model_dir": str(folder)},
+        saves_on_signal=True,
+        **fields,
+    )
+
+
+def _default_folder(values: flags.FlagValues) -> str:
+    stem = Path(values.gin_file[0]).stem
+    if options.cluster(values).launcher == "slurm" and (job := slurm.requeued_as(os.environ)):
+        # The same again after a requeue, and another for a step that trains something else.
+        command = zlib.crc32(repr([values.backend, values.gin_file, values.gin_param]).encode())
+        return f"runs/{stem}-slurm{job}-{command:08x}"
+    return sagemaker.model_dir(os.environ) or str(_new_folder(stem))
+
+
+def _new_folder(name: str) -> Path:
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for number in itertools.count(1):
         folder = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
         try:

@@ -3,14 +3,15 @@
 import json
 from collections.abc import Mapping
 
+from neurst_like.cluster.membership import Membership
 from neurst_like.cluster.topology import split_address
 from neurst_like.errors import ConfigError
 
 _FORM = '{"cluster": {"worker": ["host:port", ...]}, "task": {"type": "worker", "index": 0}}'
 
 
-def read_tf_config(environment: Mapping[str, str]) -> tuple[int, tuple[str, ...]] | None:
-    """Returns this process's rank and every worker's address, the chief's first."""
+def read(environment: Mapping[str, str]) -> Membership | None:
+    """The chief comes first if there is one. Vertex AI's name for it used to be `master`."""
     if "TF_CONFIG" not in environment:
         return None
     try:
@@ -35,4 +36,15 @@ def read_tf_config(environment: Mapping[str, str]) -> tuple[int, tuple[str, ...]
             f"TF_CONFIG makes this process {me[0]} {me[1]}, which is not the chief or one of the "
             "workers that it lists. No other role is used."
         )
-    return places.index(me), tuple(member[2] for member in members)
+    addresses = tuple(member[2] for member in members)
+    host, port = split_address(addresses[0])
+    return Membership(
+        "tf_config",
+        f"TF_CONFIG makes this {me[0]} {me[1]}",
+        places.index(me),
+        len(places),
+        coordinator=host,
+        port=port,
+        job=",".join(addresses),
+        names=addresses,
+    )

@@ -19,11 +19,14 @@ class Topology:
         rank: This process's index. Rank 0 is the chief.
         processes: The number of worker processes in the job.
         replicas: The number of replicas in the job: one a process, unless one process holds all.
-        local_rank: This process's index among the workers on its host.
-        local_processes: The number of workers on its host.
+        local_rank: This process's index among the workers that share its host's GPUs.
+        local_processes: The number of those workers.
         coordinator: `host:port` on rank 0's host, free for the engine's rendezvous.
         addresses: `host:port` for each worker, free for the engine to listen on.
         threads_per_op: Threads that one op may use. 0 leaves the choice to TensorFlow.
+        launcher: What started the job, such as `mpi` or `slurm`. Empty on a machine of its own.
+        servers: The address of each machine that the cluster supplies for parameter servers.
+        restarts: How often the job has been restarted since its launcher started it.
     """
 
     rank: int = 0
@@ -34,6 +37,9 @@ class Topology:
     coordinator: str = ""
     addresses: tuple[str, ...] = ()
     threads_per_op: int = 0
+    launcher: str = ""
+    servers: tuple[str, ...] = ()
+    restarts: int = 0
 
     @property
     def host(self) -> str:
@@ -49,7 +55,7 @@ class Topology:
         if VARIABLE not in environment:
             return None
         fields = json.loads(environment[VARIABLE])
-        return cls(**{**fields, "addresses": tuple(fields["addresses"])})
+        return cls(**fields | {name: tuple(fields[name]) for name in ("addresses", "servers")})
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -26,8 +26,9 @@ class Engine:
         adapter: `module:Class` of the `Backend`, imported only in workers.
         multi_process: Whether each replica is a process. If not, one process holds them all.
         max_replicas: The most replicas that it can run, if there is a limit.
-        services: The processes to start on a host, given its first worker's topology.
+        services: The processes to start at an address, given its first worker's topology.
         problem: Why the engine can't run here and how to mend that, or None if it can.
+        server: The process to start on one of `Topology.servers`, given that machine's address.
     """
 
     adapter: str
@@ -35,3 +36,4 @@ class Engine:
     max_replicas: int | None = None
     services: Callable[[Topology], Sequence[Service]] = lambda topology: ()
     problem: Callable[[], str | None] = lambda: None
+    server: Callable[[Topology, str], Service] | None = None

@@ -13,10 +13,15 @@ _ECHO_SECONDS = 0.02
 
 
 class Requests:
-    """A scheduler signals every process once, so only a second signal to the same one insists."""
+    """A scheduler signals every process once, so only a second signal to the same one insists.
+
+    Attributes:
+        own: When each signal to this process came.
+    """
 
     def __init__(self) -> None:
         self.insisted = False
+        self.own: list[float] = []
         self._first: dict[str, float] = {}
 
     def __bool__(self) -> bool:
@@ -31,6 +36,10 @@ class Requests:
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 for number in STOP_SIGNALS:
-                    old = signal.signal(number, lambda *_: self.add("launcher", time.monotonic()))
+                    old = signal.signal(number, self._take)
                     stack.callback(signal.signal, number, old)
             yield
+
+    def _take(self, *_: object) -> None:
+        self.own.append(time.monotonic())
+        self.add("launcher", self.own[-1])

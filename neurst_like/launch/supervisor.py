@@ -1,119 +1,180 @@
-"""Watches a job to its end, finds the first cause of a failure, and restarts."""
+"""Watches a job to its end, on one machine or many, and restarts it."""
 
 import contextlib
-import os
-import select
-import signal
+import itertools
 import time
+from collections.abc import Callable
 from typing import Any
 
 from neurst_like.backends import registry
+from neurst_like.cluster.membership import SERVER
 from neurst_like.contracts.observer import Observer
-from neurst_like.errors import (
-    EXIT_BAD_INPUT,
-    EXIT_STOPPED,
-    ConfigError,
-    Crash,
-    Interrupted,
-    Stopped,
-    TrainingError,
-)
-from neurst_like.launch.job import Job, Worker, started
-from neurst_like.launch.process import Process
+from neurst_like.errors import Crash, Interrupted, TrainingError
+from neurst_like.launch import causes, member, plan
+from neurst_like.launch.channel import Message, wait_for_any
+from neurst_like.launch.crew import Crew
+from neurst_like.launch.job import Job
+from neurst_like.launch.joining import Lost, Patience, listed
+from neurst_like.launch.roster import Roster
 from neurst_like.launch.signals import Requests
 from neurst_like.launch.template import Template
 from neurst_like.launch.watchdog import Watchdog
 
-_POLL_SECONDS = 0.1
 _AFTERSHOCK_SECONDS = 0.2
+_REMOTE_AFTERSHOCK_SECONDS = 1.0
+_SUSPECT_SECONDS = 5.0
 _EXIT_SECONDS = 10.0
-_LEAST_IMPORT_SECONDS = 120.0
 
 
 def launch(job: Job, observer: Observer) -> list[Any]:
-    """Runs `job`, and returns each worker's result. The chief's events go to `observer`."""
-    registry.usable(job.backend, job.replicas)
+    """Runs `job`, and returns the result of each worker that this process started.
+
+    In a cluster, every process that the scheduler started calls it. Rank 0's events go to the
+    `observer` of the process that started rank 0.
+    """
+    engine = registry.usable(job.backend, job.replicas)
+    if job.cluster.is_chief and SERVER in job.cluster.helpers and not engine.server:
+        observer.warn(f"{job.backend} has no use for the cluster's servers, so they stay idle.")
     requests = Requests()
-    restarts = 0
     with requests.listening(), contextlib.closing(Template()) as own_template:
-        while True:
-            attempt = _Attempt(job, observer, requests)
+        part = _lead if job.cluster.is_chief else member.follow
+        return part(job, observer, requests, Template.shared or own_template, own_template.close)
+
+
+def _lead(
+    job: Job, observer: Observer, requests: Requests, template: Template, spare: Callable[[], None]
+) -> list[Any]:
+    template.start()
+    with contextlib.closing(Roster(job, observer)) as roster:
+        for restarts in itertools.count():
             try:
-                with started(job, Template.shared or own_template, attempt.poll) as processes:
-                    if restarts == job.max_restarts:
-                        own_template.close()
-                    return attempt.watch(processes)
-            except Crash as crash:
-                if requests or restarts == job.max_restarts:
+                roster.gather(Patience(job, observer, requests))
+                results = _Attempt(job, observer, requests, roster).run(template, restarts, spare)
+                break
+            except TrainingError as error:
+                again = isinstance(error, Crash) and not requests and restarts < job.max_restarts
+                again &= not (job.cluster.per_rank and isinstance(error, Lost))
+                roster.dismiss(error, again)
+                if not again:
                     raise
-                restarts += 1
-                cause = str(crash).splitlines()[0]
-                observer.warn(f"{cause}\nRestarting ({restarts} of {job.max_restarts}).")
+                cause = str(error).splitlines()[0]
+                observer.warn(f"{cause}\nRestarting ({restarts + 1} of {job.max_restarts}).")
+        roster.dismiss(None)
+        return results
 
 
 class _Attempt:
-    def __init__(self, job: Job, observer: Observer, requests: Requests) -> None:
+    def __init__(self, job: Job, observer: Observer, requests: Requests, roster: Roster) -> None:
         self._job = job
         self._observer = observer
         self._requests = requests
-        self._began = time.monotonic()
-        self._processes: list[Process] = []
-        self._workers: list[Worker] = []
-        self._watchdog = Watchdog(0, job.stall_timeout)
-        self._results: dict[Process, Any] = {}
-        self._reports: dict[Process, dict[str, Any]] = {}
+        self._roster = roster
+        self._crew = Crew(job, job.log_dir)
+        self._ranks = job.replicas if registry.describe(job.backend).multi_process else 1
+        self._watchdog = Watchdog(self._ranks, job.stall_timeout)
+        self._starting = len(roster.members)
+        self._names: dict[int, str] = {}
+        self._done: set[int] = set()
+        self._exited: set[int] = set()
+        self._reports: dict[str, Message] = {}
+        self._deaths: dict[str, Message] = {}
+        self._suspended: list[str] = []
         self._warnings: set[str] = set()
         self._announced = False
 
-    def poll(self) -> None:
-        """Called while TensorFlow is being imported."""
-        self._pass_on_signals()
-        if time.monotonic() - self._began > max(self._job.stall_timeout, _LEAST_IMPORT_SECONDS):
-            raise Crash(
-                "Importing TensorFlow stalled. If that is only slow, raise --stall_timeout."
-            )
+    def run(self, template: Template, restarts: int, spare: Callable[[], None]) -> list[Any]:
+        job = self._job
+        with plan.offered(job, self._roster.route()) as offer, contextlib.closing(self._crew):
+            part = plan.part(job, self._roster.begin(offer, restarts), 0, restarts)
+            self._crew.start(part, template, self._while_importing)
+            if restarts == job.max_restarts:
+                spare()
+            self._watch()
+            # The work is done. How an engine takes the others' leaving no longer matters.
+            self._listen_for(_EXIT_SECONDS, until=lambda: len(self._exited) == self._ranks)
+            return self._crew.results()
 
-    def watch(self, processes: list[Process]) -> list[Any]:
-        self._processes = processes
-        self._workers = [process for process in processes if isinstance(process, Worker)]
-        self._watchdog = Watchdog(len(self._workers), self._job.stall_timeout)
+    def _while_importing(self) -> None:
+        self._take(self._roster.news(), remote=True)
+        self._pass_on_signals()
+        if self._failing():
+            raise causes.first_cause(self._reports, self._deaths, self._lost(_SUSPECT_SECONDS))
+
+    def _watch(self) -> None:
         last = time.monotonic()
-        while True:
-            select.select([worker.link for worker in self._workers], [], [], _POLL_SECONDS)
-            # Before reading: whatever a dead process had to say is then already here.
-            anyone_ended = any(process.status() is not None for process in processes)
-            self._read()
-            if len(self._results) == len(self._workers):
-                self._let_exit()
-                return [self._results[worker] for worker in self._workers]
-            if anyone_ended or self._reports:
-                raise self._first_cause()
+        while not self._finished():
+            if self._failing():
+                self._await_aftershocks()
+                if self._finished():
+                    return
+                if self._requests.insisted and not self._reports:
+                    self._pass_on_signals()
+                raise causes.first_cause(self._reports, self._deaths, self._lost(_SUSPECT_SECONDS))
             self._pass_on_signals()
             now = time.monotonic()
-            self._watchdog.advance(now - last)
+            if not self._starting:
+                self._watchdog.advance(now - last)
             last = now
             if self._watchdog.stalled():
                 raise self._stall()
+            self._listen()
 
-    def _read(self) -> None:
-        for rank, worker in enumerate(self._workers):
-            for message in worker.receive():
-                match event := message.pop("event"):
-                    case "heartbeat":
-                        self._watchdog.hear(rank, **message)
-                    case "signal":
-                        self._requests.add(worker.name, message["time"])
-                    case "done":
-                        self._results[worker] = message["result"]
-                    case "failed":
-                        self._reports[worker] = message
-                    case "warning":  # From any rank, but once.
-                        if message["message"] not in self._warnings:
-                            self._warnings.add(message["message"])
-                            self._observer.emit(event, **message)
-                    case _ if rank == 0:
-                        self._watchdog.training |= event == "progress"
+    def _finished(self) -> bool:
+        return len(self._done) == self._ranks
+
+    def _failing(self) -> bool:
+        return bool(self._reports or self._deaths or self._lost(self._job.stall_timeout))
+
+    def _listen(self) -> None:
+        wait_for_any([*self._crew.links(), *self._roster.links()])
+        self._take(self._crew.news(), remote=False)
+        self._take(self._roster.news(), remote=True)
+
+    def _listen_for(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not until():
+            self._listen()
+
+    def _await_aftershocks(self) -> None:
+        """One failure sets off others within milliseconds, and they may be noticed first."""
+        remote = bool(self._roster.members)
+        self._listen_for(_REMOTE_AFTERSHOCK_SECONDS if remote else _AFTERSHOCK_SECONDS)
+
+    def _take(self, news: list[Message], remote: bool) -> None:
+        for message in news:
+            name, rank = message.pop("source", ("", None))
+            match event := message.pop("event"):
+                case "heartbeat":
+                    self._names[rank] = name
+                    self._watchdog.hear(rank, **message)
+                case "signal":
+                    self._requests.add(name, message["time"])
+                case "started":
+                    self._starting -= 1
+                case "suspended":
+                    self._suspended += message["names"]
+                case "done":
+                    self._done.add(rank)
+                case "failed":
+                    moment = time.monotonic() - message["age"] if remote else message["time"]
+                    self._reports[name] = message | {"time": moment, "remote": remote}
+                case "ended":
+                    self._note_end(name, rank, message)
+                case "warning":  # From any rank, but once.
+                    if message["message"] not in self._warnings:
+                        self._warnings.add(message["message"])
                         self._observer.emit(event, **message)
+                case _ if rank == 0:
+                    self._watchdog.training |= event == "progress"
+                    self._observer.emit(event, **message)
+
+    def _note_end(self, name: str, rank: int | None, death: Message) -> None:
+        if rank is not None:
+            self._exited.add(rank)
+        # Word of an orderly exit on one host can overtake another host's word that it is done.
+        expected = bool(self._done) if rank is None else rank in self._done
+        if death["status"] or not expected:
+            self._deaths[name] = death
 
     def _pass_on_signals(self) -> None:
         if not self._requests:
@@ -125,44 +186,27 @@ class _Attempt:
         if not self._announced:
             self._announced = True
             self._observer.notice("Stopping and saving. Signal again to end at once.")
-        for worker in self._workers:
-            worker.ask_to_stop()
+            self._roster.tell("stop")
+        self._crew.ask_to_stop()
 
-    def _let_exit(self) -> None:
-        """The work is done. How a worker's engine takes the others' leaving no longer matters."""
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while time.monotonic() < deadline and any(w.status() is None for w in self._workers):
-            time.sleep(0.01)
-            self._read()
-
-    def _first_cause(self) -> TrainingError:
-        """One failure sets off others within milliseconds, and they may be noticed first."""
-        time.sleep(_AFTERSHOCK_SECONDS)
-        ended = [process for process in self._processes if process.status() is not None]
-        self._read()
-        # An engine aborts when it loses a peer, so any other death is the likelier cause.
-        unexplained = sorted(
-            (process for process in ended if process not in self._reports),
-            key=lambda process: process.status() == -signal.SIGABRT,
-        )
-        first = min(self._reports.items(), key=lambda item: item[1]["time"], default=None)
-        if first is None or (unexplained and first[1]["from_engine"]):
-            return Crash(unexplained[0].fate())
-        worker, report = first
-        if not report["foreseen"]:
-            return Crash(f"{worker.name} failed: {report['message']}")
-        kind = {EXIT_BAD_INPUT: ConfigError, EXIT_STOPPED: Stopped}
-        return kind.get(report["exit_status"], TrainingError)(report["message"])
+    def _lost(self, silence: float) -> Lost | None:
+        if gone := self._roster.gone():
+            return Lost(f"Lost {listed(gone)}: the launcher there has gone.")
+        if silent := self._roster.silent(min(silence, self._job.stall_timeout)):
+            return Lost(
+                f"Lost {listed(silent)}: no word from there. The machine is down, or the network "
+                "between is. If it is only paused, raise --stall_timeout."
+            )
+        return None
 
     def _stall(self) -> Crash:
-        culprits = [process for process in self._processes if process.is_suspended()]
-        culprits = culprits or [self._workers[rank] for rank in self._watchdog.culprits()]
-        for worker in self._workers:
-            os.kill(worker.pid, signal.SIGUSR1)
-        time.sleep(_AFTERSHOCK_SECONDS)
-        who = " and ".join(process.name for process in culprits)
+        ranks = [self._names.get(rank, f"rank {rank}") for rank in self._watchdog.culprits()]
+        self._suspended += self._crew.inspect()
+        self._roster.tell("inspect")
+        self._await_aftershocks()
+        who = " and ".join(self._suspended or ranks)
         cause = f"{who} stalled" if who else "Every rank is waiting on the engine or the network"
-        return Crash(
+        return self._lost(self._job.stall_timeout / 2) or Crash(
             f"{cause}: no progress for {self._job.stall_timeout:g} s. If that is only slow, raise "
             f"--stall_timeout. The logs in {self._job.log_dir} show where each rank was."
         )

@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from neurst_like.cluster import pmi
 from neurst_like.errors import Crash
 from neurst_like.launch.process import Process, Spawned, adopting_orphans, bind_to
 
@@ -43,7 +44,7 @@ class Template:
         self, request: dict[str, Any], log: IO[bytes], link: socket.socket, poll: Callable[[], None]
     ) -> int:
         """Starts a worker and returns its process id. `poll` may raise to end the wait."""
-        process = self._alive()
+        process = self.start()
         place = {"environment": {**_environment(), **request["environment"]}, "cwd": os.getcwd()}
         message = json.dumps(request | place).encode()
         try:
@@ -66,7 +67,8 @@ class Template:
             self._process.close()
             self._process = None
 
-    def _alive(self) -> Process:
+    def start(self) -> Process:
+        """Begins the import, unless that has been done, and does not wait for it."""
         if self._process and self._process.status() is None and not self._process.is_suspended():
             return self._process
         self.close()
@@ -77,7 +79,7 @@ class Template:
                 [sys.executable, "-m", "neurst_like.launch.worker", str(theirs.fileno())],
                 _environment(),
                 tempfile.TemporaryFile(),  # noqa: SIM115  The Process closes it.
-                [theirs.fileno()],
+                [theirs.fileno(), *pmi.descriptors()],
             )
         return self._process
 
@@ -135,6 +137,7 @@ def _fork_orphan() -> int:
         with open(reader) as pipe:
             return int(pipe.read())
     between = os.getpid()
+    os.setsid()  # The launcher may kill the template's group as soon as it has the worker's id.
     if pid := os.fork():
         os.write(writer, str(pid).encode())
         os._exit(0)

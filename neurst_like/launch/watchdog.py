@@ -2,7 +2,7 @@
 
 import dataclasses
 
-_LONGEST_TICK = 2.0
+LONGEST_TICK = 2.0
 
 
 @dataclasses.dataclass
@@ -27,7 +27,7 @@ class Watchdog:
 
     def advance(self, seconds: float) -> None:
         # A long gap means that the launcher was suspended too, which is no rank's fault.
-        self._clock += min(seconds, _LONGEST_TICK)
+        self._clock += min(seconds, LONGEST_TICK)
         if not self.training and not self._waiting():
             self._moved = self._clock
 

@@ -1,0 +1,128 @@
+"""Asks an MPI launcher where rank 0 is, without using up a rank's one call of MPI_Init."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import select
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from neurst_like.errors import ConfigError
+
+_SERVICE = "neurst-like"
+_ANSWER_SECONDS = 60
+_MEND = "Give every rank --coordinator=HOST:PORT, with rank 0's host and a free port."
+
+
+def descriptors() -> list[int]:
+    """The link to Hydra, if this process has one. A worker needs it for MPI_Init."""
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        descriptor = int(os.environ["PMI_FD"])
+        # Python opens nothing as inheritable, so this is no socket of ours with a reused number.
+        if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and os.get_inheritable(descriptor):
+            return [descriptor]
+    return []
+
+
+def publish(address: str) -> None:
+    """Uses Hydra's name service. Its key-value store would need a barrier, which names nobody."""
+    if look_up():
+        _ask(f"cmd=unpublish_name service={_SERVICE}")
+    if _ask(f"cmd=publish_name service={_SERVICE} port={address}").get("rc", "0") != "0":
+        raise ConfigError(f"mpiexec would not publish rank 0's address. {_MEND}")
+
+
+def look_up() -> str | None:
+    answer = _ask(f"cmd=lookup_name service={_SERVICE}")
+    return answer.get("port") if answer.get("rc", "0") == "0" else None
+
+
+@functools.cache
+def first_host() -> str:
+    """Asks Open MPI's PMIx server, from a child, since the library starts threads."""
+    command = [sys.executable, "-m", __name__, _pmix_library()]
+    try:
+        asked = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise ConfigError(f"mpirun did not say where rank 0 is. {_MEND}") from None
+    if asked.returncode:
+        cause = asked.stderr.strip().rpartition("\n")[2]
+        raise ConfigError(f"Asking mpirun where rank 0 is takes libpmix ({cause}). {_MEND}")
+    return asked.stdout.strip()
+
+
+def _ask(request: str) -> dict[str, str]:
+    try:
+        return _exchange(_session(), request)
+    except OSError as error:
+        raise ConfigError(f"The link to mpiexec, PMI_FD, failed ({error}). {_MEND}") from None
+
+
+@functools.cache
+def _session() -> int:
+    if not descriptors():
+        raise OSError("a wrapper has closed it")
+    (descriptor,) = descriptors()
+    _exchange(descriptor, "cmd=init pmi_version=1 pmi_subversion=1")
+    atexit.register(_finalize, descriptor)
+    return descriptor
+
+
+def _finalize(descriptor: int) -> None:
+    """Hydra kills the job if a rank leaves without this. A worker may have said it already."""
+    with contextlib.suppress(OSError):
+        _exchange(descriptor, "cmd=finalize")
+
+
+def _exchange(descriptor: int, request: str) -> dict[str, str]:
+    """One round of the PMI-1 wire protocol: a line of key=value words each way."""
+    os.write(descriptor, f"{request}\n".encode())
+    answer = b""
+    while not answer.endswith(b"\n"):
+        ready = select.select([descriptor], [], [], _ANSWER_SECONDS)[0]
+        if not ready or not (data := os.read(descriptor, 4096)):
+            raise OSError("no answer")
+        answer += data
+    return dict(re.findall(r"(\w+)=(\S*)", answer.decode(errors="replace")))
+
+
+def _pmix_library() -> str:
+    """The copy that mpirun or its daemon has loaded, or else the system's."""
+    for parent in psutil.Process().parents():
+        with contextlib.suppress(OSError):
+            maps = Path(f"/proc/{parent.pid}/maps").read_text()
+            if match := re.search(r"/\S*/libpmix[\w-]*\.so\S*", maps):
+                return match[0]
+    return "libpmix.so.2"
+
+
+class _Process(ctypes.Structure):  # pmix_proc_t
+    _fields_ = (("namespace", ctypes.c_char * 256), ("rank", ctypes.c_uint32))
+
+
+class _Text(ctypes.Structure):  # pmix_value_t, when it holds a string
+    _fields_ = (("type", ctypes.c_uint16), ("string", ctypes.c_char_p))
+
+
+def _print_first_host(library: str) -> None:
+    pmix, process, value = ctypes.CDLL(library), _Process(), ctypes.POINTER(_Text)()
+    no_options = (None, ctypes.c_size_t(0))
+    if status := pmix.PMIx_Init(ctypes.byref(process), *no_options):
+        sys.exit(f"PMIx_Init gave {status}")
+    process.rank = 0
+    status = pmix.PMIx_Get(ctypes.byref(process), b"pmix.hname", *no_options, ctypes.byref(value))
+    if not status:
+        print(value.contents.string.decode())
+    pmix.PMIx_Finalize(*no_options)
+    sys.exit(f"PMIx_Get gave {status}" if status else 0)
+
+
+if __name__ == "__main__":
+    _print_first_host(sys.argv[1])

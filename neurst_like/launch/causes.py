@@ -1,0 +1,39 @@
+"""Finds the first cause among the failures that one failure sets off."""
+
+import signal
+
+from neurst_like.errors import (
+    EXIT_BAD_INPUT,
+    EXIT_STOPPED,
+    ConfigError,
+    Crash,
+    Stopped,
+    TrainingError,
+)
+from neurst_like.launch.channel import Message
+
+
+def error_of(exit_status: int, message: str) -> TrainingError:
+    kind = {EXIT_BAD_INPUT: ConfigError, EXIT_STOPPED: Stopped}
+    return kind.get(exit_status, TrainingError)(message)
+
+
+def first_cause(
+    reports: dict[str, Message], deaths: dict[str, Message], lost: Crash | None
+) -> TrainingError:
+    """Chooses among the processes' `failed` and `ended` messages, and the loss of a host."""
+    # An engine aborts when it loses a peer, so any other death is the likelier cause.
+    unexplained = sorted(
+        (death for name, death in deaths.items() if name not in reports),
+        key=lambda death: death["status"] == -signal.SIGABRT,
+    )
+    first = min(reports.items(), key=lambda item: item[1]["time"], default=None)
+    if first is None or ((unexplained or lost) and first[1]["from_engine"]):
+        return lost or Crash(unexplained[0]["fate"])
+    name, report = first
+    if not report["foreseen"]:
+        return Crash(f"{name} failed: {report['message']}")
+    # A fault such as a missing file may be one host's alone.
+    elsewhere = all(r["remote"] for r in reports.values() if r["message"] == report["message"])
+    where = f"{name}: " if elsewhere and report["exit_status"] != EXIT_STOPPED else ""
+    return error_of(report["exit_status"], where + report["message"])
