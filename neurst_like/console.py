@@ -33,7 +33,7 @@ class Console(Observer):
     def _warning(self, message: str) -> None:
         tqdm.tqdm.write(f"warning: {message}", sys.stderr)
 
-    def _start(self, step: int, last_step: int) -> None:
+    def _start(self, step: int, last_step: int, **_: Any) -> None:
         self.close()
         self._last_step = last_step
 
@@ -67,12 +67,20 @@ class Console(Observer):
         rows = {
             "backend": f"{result['backend']}, {result['replicas']} replica(s)",
             "speed": f"{result['examples_per_second']:,.0f} examples/s",
+            "a step": _step_time(result["timing"]),
             "validation": listed(result["metrics"]),
             "weights": f"sha256 {result['weights_sha256']}",
             "files": self._model_dir or model_dir,
         }
         lines = [f"  {name:<11}{text}" for name, text in rows.items() if text]
         self._notice("\n".join([f"Finished at step {result['step']}.", *lines]))
+
+
+def _step_time(timing: dict[str, Any]) -> str:
+    if not timing:
+        return ""
+    text = ", ".join(f"{name} {value:.3g} ms" for name, value in timing["milliseconds"].items())
+    return text if timing["straggler"] is None else f"{text}; rank {timing['straggler']} lags"
 
 
 def listed(values: dict[str, Any]) -> str:

@@ -60,3 +60,12 @@ def require_positive(whole: bool, /, **settings: Any) -> None:
         if value is not None and (isinstance(value, bool) or not number or not value > 0):
             noun = "whole number" if whole else "number"
             raise ConfigError(f"{name} must be a positive {noun}, not {value!r}.")
+
+
+def require_kind(name: str, value: Any, kind: type, example: str | None = None) -> None:
+    """Refuses a setting that is neither None nor an instance of `kind`."""
+    if value is not None and not isinstance(value, kind):
+        raise ConfigError(
+            f"{name} can't be {value!r}. In gin, write @{example or kind.__name__}(), with the "
+            "brackets."
+        )

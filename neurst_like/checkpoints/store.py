@@ -65,8 +65,11 @@ class Store:
                 files.sync(self.folder)
             finally:
                 shutil.rmtree(aside, ignore_errors=True)
-            for step in self.steps()[: -self._keep]:
+            for step in self._surplus():
                 self._remove(step)
+
+    def _surplus(self) -> list[int]:
+        return self.steps()[: -self._keep]
 
     def _remove(self, step: int) -> None:
         # Renamed first, so that a crash leaves no half-removed folder under a checkpoint's name.

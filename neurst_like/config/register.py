@@ -1,5 +1,6 @@
 """Gives gin its names. Every name here is public."""
 
+import copy
 import functools
 import inspect
 from types import ModuleType
@@ -7,11 +8,39 @@ from types import ModuleType
 import gin
 import keras
 
+from neurst_like import readers, tracking
+from neurst_like.errors import ConfigError, require_positive
+from neurst_like.tasks import catalogue
 from neurst_like.tasks.digits import digits_data, digits_model
 from neurst_like.tasks.supervised import SupervisedTask
+from neurst_like.training.compression import PowerSGD, SixteenBits
+from neurst_like.training.local_steps import LocalSteps
+from neurst_like.training.monitors import KeepBest, StopAtTarget
+from neurst_like.training.pruning import Pruning
+from neurst_like.training.schedules import InverseSquareRoot, WarmUp
 from neurst_like.training.trainer import Trainer
+from neurst_like.training.weights import WarmStart
 
-_OURS = (Trainer, SupervisedTask, digits_data, digits_model)
+
+def scaled_rate(rate: float, per_examples: int) -> float:
+    """`rate` for a global batch of `per_examples`, scaled linearly to the configured one."""
+    require_positive(False, rate=rate, per_examples=per_examples)
+    bound = gin.get_bindings("neurst_like.Trainer", resolve_references=False)
+    # Gin evaluates a macro when it is copied.
+    if copy.deepcopy(bound.get("micro_batch_tokens")):
+        raise ConfigError("scaled_rate needs a batch of examples, not Trainer.micro_batch_tokens.")
+    batch = copy.deepcopy(bound.get("global_batch_size", Trainer.global_batch_size))
+    return float(rate * batch / per_examples)
+
+
+_OURS = (
+    *(Trainer, SupervisedTask, digits_data, digits_model),
+    *(WarmUp, InverseSquareRoot, scaled_rate, StopAtTarget, KeepBest, WarmStart, Pruning),
+    *(SixteenBits, PowerSGD, LocalSteps),
+    *catalogue.GIN_NAMES,
+    *tracking.GIN_NAMES,
+    *(item for name in readers.__all__ if inspect.isfunction(item := getattr(readers, name))),
+)
 _KERAS = {
     "keras.callbacks": keras.callbacks,
     "keras.losses": keras.losses,

@@ -1,5 +1,8 @@
 """What a worker does for the commands that start from gin files."""
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,7 @@ import keras
 from neurst_like.config import files as gin_files
 from neurst_like.config import load
 from neurst_like.contracts.backend import Backend
-from neurst_like.contracts.observer import Observer
+from neurst_like.contracts.observer import Observer, Observers
 from neurst_like.files import write_text
 from neurst_like.training.identity import require_same_on_all_ranks
 from neurst_like.training.trainer import Trainer
@@ -31,8 +34,24 @@ def train(
     config = gin_files.read(files, params)
     trainer = configured_trainer(backend, config)
     recorder = _ConfigRecorder(observer, config, Path(model_dir) if backend.is_chief else None)
-    with load.plain_errors():
-        return trainer.train(model_dir, backend, _observer=recorder).as_dict()
+    with load.plain_errors(), warnings_to(observer):
+        return trainer.train(model_dir, backend, _observer=Observers(observer, recorder)).as_dict()
+
+
+@contextlib.contextmanager
+def warnings_to(observer: Observer) -> Iterator[None]:
+    """Tasks and readers have no observer, so they log their warnings."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            observer.warn(record.getMessage())
+
+    logger, handler = logging.getLogger("neurst_like"), Handler(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 class _ConfigRecorder(Observer):
@@ -43,17 +62,9 @@ class _ConfigRecorder(Observer):
         self._config = config
         self._folder = folder
 
-    @property
-    def stop_requested(self) -> bool:  # type: ignore[override]
-        return self._inner.stop_requested
-
-    def tick(self) -> None:
-        self._inner.tick()
-
     def emit(self, event: str, **fields: Any) -> None:
         if self._folder and event in ("start", "finish"):
             write_text(self._folder / "config.gin", gin.operative_config_str())
         if self._folder and event == "start":
             for binding in load.unused(self._config):
                 self._inner.warn(f"{binding.place}: nothing has used the binding {binding.key}.")
-        self._inner.emit(event, **fields)

@@ -10,6 +10,7 @@ from neurst_like.reports.values import escaped, figure
 MOST_STARTS = 50
 
 _NONE = figure(None)
+_PARTS = ("input", "compute", "communication", "waiting")
 
 
 def summary(runs: Sequence[Run], metrics: Sequence[str]) -> str:
@@ -76,6 +77,8 @@ def badge(index: int, run: Run) -> str:
 def _facts(run: Run) -> dict[str, Any]:
     known = (run.starts[-1] if run.starts else {}) | run.result
     speed = known.get("examples_per_second", run.last("examples_per_second"))
+    timing = known.get("timing") or {}
+    times, straggler = timing.get("milliseconds", {}), timing.get("straggler")
     return {
         "State": "Finished" if run.result else "Not finished",
         "Step": figure(run.step),
@@ -83,6 +86,8 @@ def _facts(run: Run) -> dict[str, Any]:
         "Replicas": known.get("replicas", _NONE),
         "Exact mode": ("On" if known["exact"] else "Off") if "exact" in known else _NONE,
         "Examples a second": figure(speed),
+        **{f"{part.capitalize()}, ms a step": figure(times.get(part)) for part in _PARTS},
+        "Straggler": _NONE if straggler is None else f"rank {straggler}",
         "Restarts": len(run.starts) - 1 if run.starts else _NONE,
         "Weights' SHA-256 begins": str(known.get("weights_sha256", _NONE))[:16],
     }

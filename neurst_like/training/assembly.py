@@ -1,6 +1,6 @@
 """Puts a compiled step together from a model, an optimizer and the options."""
 
-import re
+import functools
 from collections.abc import Sequence
 
 import keras
@@ -10,15 +10,21 @@ import tensorflow as tf
 from neurst_like.contracts.backend import Backend
 from neurst_like.contracts.observer import Observer
 from neurst_like.data.source import Batch
-from neurst_like.errors import ConfigError
-from neurst_like.training import xla
+from neurst_like.training import rows, xla
+from neurst_like.training.accumulation import Accumulation
+from neurst_like.training.exact import ExactSum
 from neurst_like.training.feed import BatchSpec
 from neurst_like.training.forward import Forward
 from neurst_like.training.gradient import Contribution
+from neurst_like.training.layout import Segment, in_buckets
 from neurst_like.training.options import StepOptions
+from neurst_like.training.patterns import matching
+from neurst_like.training.pruning import Pruner
 from neurst_like.training.step import Step
-from neurst_like.training.sums import ExactSum, FloatSum
+from neurst_like.training.sums import FloatSum, Summation
 from neurst_like.training.update import Clipping, Update
+
+_MOST_MICRO_BATCHES = 1 << 12
 
 
 def assemble(
@@ -32,16 +38,32 @@ def assemble(
     count: int | None,
     observer: Observer,
 ) -> Step:
-    model, pattern = forward.model, options.freeze_variables
-    spec = BatchSpec(sample, varying_axes)
-    frozen = set() if pattern is None else matching(model, pattern, "freeze_variables")
-    weights = model.weights
+    """Traces the step for `count` micro-batches like `sample`, or for any number if None."""
+    model, weights, spec = forward.model, forward.model.weights, BatchSpec(sample, varying_axes)
+    frozen: set[int] = set()
+    if options.freeze_variables is not None:
+        frozen = matching([w.path for w in weights], options.freeze_variables, "freeze_variables")
     frozen_ids = {id(weights[index]) for index in frozen}
-    trained = [w for w in model.trainable_weights if id(w) not in frozen_ids]
+    trained = [weight for weight in model.trainable_weights if id(weight) not in frozen_ids]
     clipping = Clipping(options.clip_value, options.clip_norm)
     update = Update(model, optimizer, trained, clipping, backend)
-    contribution = Contribution(forward, spec, frozen, update.scales_loss)
 
+    compression = options.compression
+    plan = functools.partial(
+        in_buckets,
+        most_bytes=options.bucket_megabytes * 2**20,
+        apart=compression.takes if compression else None,
+    )
+    # Without a fixed count, each rank may have been given a sample of its own.
+    ids = max(backend.gather(_most_ids(sample))) if count is None else _most_ids(sample)
+    per_step = count or options.update_cycle or backend.size
+
+    def sends_rows(table: Segment, known: int | None) -> bool:
+        if compression and not compression.shares_gradients:
+            return False
+        return rows.is_smaller(table, per_step * (known or ids))
+
+    contribution = Contribution(forward, spec, frozen, update.scales_loss, plan, sends_rows)
     types = xla.op_types(contribution.function)
     if unseeded := xla.unseeded_ops(types):
         observer.warn(
@@ -55,31 +77,43 @@ def assemble(
         values = [backend.copies(weight)[0].value() for weight in weights]
         trial = (values, spec.tensors(sample), np.zeros(2, np.int64), np.float32(1))
         uses_xla = wanted and xla.try_compiled(contribute, trial, jit_compile is True)
+        del values, trial
 
     if options.exact and tf.config.get_visible_devices("GPU"):
         tf.config.experimental.enable_op_determinism()
-    layout = contribution.layout
-    return Step(
+    compile_rest = xla.helps_update(trained) if jit_compile == "auto" else bool(jit_compile)
+    accumulation = Accumulation(
         contribute if uses_xla else contribution.call,
-        weights,
+        _sums(contribution, options, backend, count),
         spec,
-        ExactSum(layout, backend.size, count or 1 << 12) if options.exact else FloatSum(layout),
+        weights,
         update,
         backend,
-        use_xla=jit_compile is not False,
-        one_each=count == backend.size,
-        uses_xla=uses_xla,
+        count,
+        uses_xla,
+        compile_rest,
     )
+    addons = compression.addons(trained, backend) if compression else []
+    if options.pruning:
+        addons.append(Pruner(options.pruning, trained, backend))
+    return Step(accumulation, update, addons, backend, compile_rest)
 
 
-def matching(model: keras.Model, pattern: str, setting: str) -> set[int]:
-    """The indices of the weights in whose path the regular expression `pattern` is found."""
-    paths = [weight.path for weight in model.weights]
-    try:
-        found = {index for index, path in enumerate(paths) if re.search(pattern, path)}
-    except (re.error, TypeError) as error:
-        raise ConfigError(f"{setting} = {pattern!r} is no regular expression: {error}.") from None
-    if not found:
-        listed = ", ".join(paths[:12]) + (", ..." if len(paths) > 12 else "")
-        raise ConfigError(f"{setting} = {pattern!r} matches no variable. The model has {listed}.")
-    return found
+def _sums(
+    contribution: Contribution, options: StepOptions, backend: Backend, count: int | None
+) -> list[Summation]:
+    sums: list[Summation] = []
+    for bucket in contribution.buckets:
+        if options.exact:
+            sums.append(ExactSum(bucket, backend.size, count or _MOST_MICRO_BATCHES))
+        elif options.compression and sums:
+            sums.append(options.compression.summation(bucket, backend))
+        else:
+            sums.append(FloatSum(bucket))
+    return [*sums, *map(rows.RowSum, contribution.tables)]
+
+
+def _most_ids(sample: Batch) -> int:
+    """Estimates the rows that a micro-batch looks up in a table."""
+    arrays = [np.asarray(array) for array in keras.tree.flatten(sample)]
+    return max((array.size for array in arrays if array.dtype.kind in "iu"), default=arrays[0].size)

@@ -3,13 +3,14 @@
 To a callback, an epoch is the stretch between two validations.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from neurst_like.errors import ConfigError
+from neurst_like.training.monitors import StopAtTarget, require_logged
 
 _WRITERS = (
     keras.callbacks.CSVLogger,
@@ -18,6 +19,8 @@ _WRITERS = (
     keras.callbacks.RemoteMonitor,
     keras.callbacks.TensorBoard,
 )
+_MONITORS = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, StopAtTarget)
+_RATE_SETTERS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 _BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
 # Keras flips the sign of `min_delta` on first use, and would flip a restored one back.
 _NOT_STATE = ("min_delta",)
@@ -45,6 +48,14 @@ class Callbacks:
         is_chief: bool,
         **params: Any,
     ) -> None:
+        scheduled = not isinstance(model.optimizer.learning_rate, keras.Variable)
+        if setter := next(
+            (c for c in callbacks if scheduled and isinstance(c, _RATE_SETTERS)), None
+        ):
+            raise ConfigError(
+                f"{type(setter).__name__} can't change a learning rate that follows a schedule. "
+                "Give the optimizer a number."
+            )
         self._named = {}
         for index, callback in enumerate(callbacks):
             twins = sum(type(other) is type(callback) for other in callbacks[:index])
@@ -59,6 +70,12 @@ class Callbacks:
             for hook in _BATCH_HOOKS
         )
         self._initial: dict[str, dict[str, Any]] = {}
+
+    def check_monitors(self, names: Collection[str]) -> None:
+        """Keras would only warn, in a log, and then never act."""
+        for callback in self._named.values():
+            if isinstance(callback, _MONITORS):
+                require_logged(type(callback).__name__, callback.monitor, names)
 
     def begin(self, resuming: bool) -> None:
         for callback in self._named.values():

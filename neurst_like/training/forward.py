@@ -42,11 +42,16 @@ class Scored(NamedTuple):
 
 
 class Forward:
-    """A model, its objective and its metrics."""
+    """A model, its objective and its metrics.
+
+    Attributes:
+        reweigh: Changes the weights of the training loss, given the targets and the prediction.
+    """
 
     def __init__(self, model: keras.Model, objective: Objective) -> None:
         self.model = model
         self.objective = objective
+        self.reweigh: Callable[[Any, Any, tf.Tensor | None], tf.Tensor] | None = None
         with private.outside_strategy():
             self.metrics = list(objective.metrics())
             self._seed = keras.random.SeedGenerator(0)
@@ -79,7 +84,9 @@ class Forward:
         """Inside `scope`: the summed loss, its weight, and what the batch adds to each metric."""
         x, y, sample_weight = self.objective.prepare(batch, self._seed, training)
         prediction = self.model(x, training=training)
-        loss, weight = self.objective.loss(y, prediction, sample_weight)
+        reweigh = self.reweigh if training else None
+        loss_weight = reweigh(y, prediction, sample_weight) if reweigh else sample_weight
+        loss, weight = self.objective.loss(y, prediction, loss_weight)
         weight = tf.stop_gradient(tf.cast(weight, loss.dtype))
         # Activity regularisers and `add_loss` terms are means over the micro-batch.
         for term in scope.losses:
@@ -116,7 +123,7 @@ def trace(function: Callable[..., Any], signature: Sequence[Any]) -> Any:
     """Traces a function that calls the user's model.
 
     AutoGraph takes seconds to rewrite the code that it meets, so it is brought in only for a
-    model that needs it: one that branches or loops on a tensor in plain Python.
+    task that needs it: one that branches or loops on a tensor in plain Python.
     """
     with private.outside_strategy():
         try:

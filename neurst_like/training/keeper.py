@@ -9,12 +9,14 @@ import keras
 import numpy as np
 
 from neurst_like.checkpoints import format
+from neurst_like.checkpoints.best import Best
 from neurst_like.checkpoints.format import Checkpoint
 from neurst_like.checkpoints.store import Store
 from neurst_like.contracts.backend import Backend
 from neurst_like.contracts.observer import Observer
 from neurst_like.errors import ConfigError
 from neurst_like.training import identity, outputs
+from neurst_like.training.monitors import KeepBest
 from neurst_like.training.variables import Variables
 
 
@@ -36,18 +38,21 @@ class RunFacts:
 
 
 class Keeper:
-    """Only the chief touches the folder. The other ranks need not be able to see it."""
+    """Only the chief has the folder. The other ranks need not be able to see it."""
 
     def __init__(
         self,
         folder: Path | None,
         keep: int,
+        keep_best: KeepBest | None,
         variables: Variables,
         facts: RunFacts,
         backend: Backend,
         observer: Observer,
     ) -> None:
-        self._store = Store(folder / "checkpoints", keep) if folder and backend.is_chief else None
+        self._store = Store(folder / "checkpoints", keep) if folder else None
+        self._best = Best(folder / "best", keep_best.count) if folder and keep_best else None
+        self._keep_best = keep_best
         self.variables = variables
         self._facts = facts
         self._backend = backend
@@ -57,12 +62,14 @@ class Keeper:
 
     def resume(self, last_step: int, optimizer: keras.Optimizer) -> Checkpoint | None:
         """A collective: loads the variables, and returns the rest of the newest checkpoint."""
-        payload = b""
+        payload, found = b"", None
         if self._store and (found := self._accepted(self._store, last_step)):
             self.variables.load(found.arrays)
             self._follow_learning_rate(found, optimizer)
             rest = {k: v for k, v in found.arrays.items() if k not in self.variables.named}
             payload = format.to_bytes(dataclasses.replace(found, arrays=rest))
+        if self._best:
+            self._best.go_on_from(found.step if found else 0)
         self.variables.broadcast()
         payload = self._backend.exchange(payload)[0]
         return format.from_bytes(payload) if payload else None
@@ -70,9 +77,27 @@ class Keeper:
     def save(self, step: int, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         """A collective. It returns once the state is captured, and a thread writes it."""
         snapshot = self.variables.snapshot(step)
-        if (store := self._store) is None:
-            return
+        if self._store:
+            self._write(self._store, step, facts, snapshot, arrays)
 
+    def offer(self, step: int, logs: dict[str, Any]) -> None:
+        """A collective: keeps the weights that were just validated, if they are among the best."""
+        if not self._keep_best:
+            return
+        merit, snapshot = self._keep_best.merit(logs), self.variables.snapshot(step)
+        self.wait()
+        if self._best and self._best.admits(step, merit):
+            weights = {name: value for name, value in snapshot.items() if name.startswith("model/")}
+            self._write(self._best, step, {"merit": merit}, weights, {})
+
+    def _write(
+        self,
+        store: Store,
+        step: int,
+        facts: dict[str, Any],
+        snapshot: dict[str, Any],
+        arrays: dict[str, np.ndarray],
+    ) -> None:
         def write() -> None:
             paths = {name: variable.path for name, variable in self.variables.named.items()}
             all_facts = {**dataclasses.asdict(self._facts), **facts, "paths": paths}

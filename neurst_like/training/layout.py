@@ -1,9 +1,9 @@
-"""Where each tensor lies in the flat buffer that one all-reduce carries."""
+"""Where each tensor lies in the flat buffers that the all-reduce carries."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -15,7 +15,7 @@ ALIGNMENT = 16
 Kind = Literal["loss", "weight", "count", "gradient", "state", "metric"]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Segment:
     """One tensor. `index` is its variable's place among the model's weights, where it has one."""
 
@@ -35,7 +35,7 @@ class Segment:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The loss, its weight, the micro-batch count and metric state first; then the model's."""
+    """One bucket. The first opens with the loss, its weight, the micro-batch count and metrics."""
 
     segments: tuple[Segment, ...]
     dtype: tf.DType
@@ -65,7 +65,13 @@ class Layout:
             pieces.append(tf.reshape(tf.cast(tensor, self.dtype), [segment.size]))
             if padding := -segment.size % ALIGNMENT:
                 pieces.append(tf.zeros([padding], self.dtype))
-        return tf.concat(pieces, 0)
+        return tf.concat(pieces, 0) if len(pieces) > 1 else pieces[0]
+
+    def split(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        """Undoes `join`. `flat` may have more at its end."""
+        sizes = [n for s in self.segments for n in (s.size, -s.size % ALIGNMENT)]
+        pieces = tf.split(flat, [*sizes, flat.shape[0] - self.size])[::2]
+        return [tf.reshape(piece, s.shape) for s, piece in zip(self.segments, pieces, strict=False)]
 
     def parts(self, flat: tf.Tensor | np.ndarray, kind: Kind) -> list[tuple[Segment, tf.Tensor]]:
         """The segments of one kind, each with its value in a tensor or an array."""
@@ -79,8 +85,32 @@ class Layout:
     def scalar(self, flat: tf.Tensor | np.ndarray, kind: Kind) -> tf.Tensor:
         return self.parts(flat, kind)[0][1]
 
-    def first_not_finite(self, flat: np.ndarray) -> Segment | None:
-        for segment, start in zip(self.segments, self.starts, strict=False):
-            if not np.isfinite(flat[start : start + segment.size]).all():
-                return segment
-        return None
+
+def in_buckets(
+    segments: Sequence[Segment],
+    dtype: tf.DType,
+    most_bytes: float,
+    apart: Callable[[Segment], bool] | None,
+) -> list[Layout]:
+    """Fills buckets with gradients from the last back, as the backward pass makes them.
+
+    The first bucket takes what is left over. With `apart`, it takes none of those gradients, and
+    all the others.
+    """
+    movable = [s for s in segments if s.kind == "gradient" and (apart is None or apart(s))]
+    groups: list[list[Segment]] = [[]]
+    filled = 0
+    for segment in reversed(movable):
+        size = segment.size * dtype.size
+        if groups[0] and size >= most_bytes:  # Alone in a bucket, a large tensor needs no copy.
+            groups.insert(0, [])
+            filled = 0
+        groups[0].insert(0, segment)
+        filled += size
+        if filled >= most_bytes:
+            groups.insert(0, [])
+            filled = 0
+    groups = [group for group in groups[0 if apart else 1 :] if group]
+    moved = {segment for group in groups for segment in group}
+    first = [segment for segment in segments if segment not in moved]
+    return [Layout(tuple(group), dtype) for group in (first, *groups)]

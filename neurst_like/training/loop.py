@@ -17,7 +17,8 @@ from neurst_like.training.keeper import Keeper
 from neurst_like.training.model import GradAccumModel
 from neurst_like.training.outputs import weights_sha256
 from neurst_like.training.step import Step, Stop
-from neurst_like.training.summaries import Speed, Summaries
+from neurst_like.training.summaries import Summaries
+from neurst_like.training.timing import Speed
 
 _CALL_SECONDS = 0.2
 
@@ -68,22 +69,19 @@ class Loop:
         self.batches.seek(found.facts["position"])
         self.model.stop_training = found.facts["stopped_short_of"] == self.cadence.last_step
         self.speed.earlier = found.facts["examples_per_second"]
-        # Their shapes differ only if exact mode has been switched, or the metrics changed.
-        if found.arrays["grid"].shape == self.compiled.grid.shape:
-            self.compiled.grid = found.arrays["grid"]
-        if found.arrays["tallies"].shape[1:] == self.compiled.tally.shape:
+        self.compiled.restore(found.arrays)
+        if found.arrays["tallies"].shape[1:] == self.compiled.tally.shape:  # The same metrics.
             self.compiled.tally, self.summaries.epoch_tally = found.arrays["tallies"]
 
     def run(self, stretches: Iterator[Stretch]) -> dict[str, Any]:
         """Trains to the last step, or until a callback stops it. Returns the last validation."""
-        self.observer.emit("start", step=self.step, last_step=self.cadence.last_step)
         try:
             stop = self._train(stretches)
         except NotFiniteError:
-            self._settle()  # The first rank to leave would end the job, a save in flight included.
+            self._wait_for_saves()  # The first rank to leave would end the job, and any save.
             raise
         self._save()
-        self._settle()
+        self._wait_for_saves()
         if stop is Stop.SIGNAL:
             raise Stopped(
                 f"Stopped by a signal at step {self.step}, with a checkpoint saved. "
@@ -91,7 +89,9 @@ class Loop:
             )
         if stop is Stop.CALLBACK:
             self.observer.notice(f"A callback ended training at step {self.step}.")
-        return self._end()
+        metrics = self._end()
+        self.keeper.wait()
+        return metrics
 
     def _train(self, stretches: Iterator[Stretch]) -> Stop | None:
         cadence = self.cadence
@@ -105,6 +105,7 @@ class Loop:
             started = time.perf_counter()
             if self.step == stretch.end:
                 stretch = next(stretches)
+            waited = time.perf_counter() - started
             most = 1 if watched else self.speed.steps_in(_CALL_SECONDS)
             end = min(self.step + most, stretch.end, cadence.next_pause(self.step))
             outcome = self.compiled.run(
@@ -118,7 +119,7 @@ class Loop:
                 self.step += outcome.steps
                 self._validation = None
                 examples = self.batches.examples(self.step - outcome.steps, self.step)
-                self.speed.add(outcome.steps, examples, time.perf_counter() - started)
+                self.speed.add(outcome.steps, examples, time.perf_counter() - started, waited)
                 self._after_steps(watched)
             if outcome.stop is not None:
                 return outcome.stop
@@ -151,13 +152,16 @@ class Loop:
 
     def _validate(self) -> dict[str, Any]:
         if self._validation is None:
+            self.compiled.settle()
             self._validation = self.validate()
             self.summaries.write(self.step, self.speed.rate, self._validation)
+            self.keeper.offer(self.step, self.summaries.logs(self._validation))
         return self._validation
 
     def _end_epoch(self) -> None:
         self._in_epoch = False
         self._logs = self.summaries.end_epoch(self._validate())
+        self.callbacks.check_monitors(self._logs)
         self.callbacks.hooks.on_epoch_end((self.step - 1) // self.cadence.eval_steps, self._logs)
 
     def _end(self) -> dict[str, Any]:
@@ -175,6 +179,7 @@ class Loop:
         if self._saved_step == self.step:
             return
         self._saved_step = self.step
+        self.compiled.settle()
         state, arrays = self.callbacks.state()
         facts = {
             "callbacks": state,
@@ -183,9 +188,9 @@ class Loop:
             "examples_per_second": self.speed.rate,
         }
         tallies = np.stack([self.compiled.tally, self.summaries.epoch_tally])
-        arrays |= {"grid": self.compiled.grid, "tallies": tallies}
+        arrays |= {"tallies": tallies, **self.compiled.state()}
         self.keeper.save(self.step, facts, arrays)
 
-    def _settle(self) -> None:
+    def _wait_for_saves(self) -> None:
         self.keeper.wait()
         self.model.backend.exchange(b"")

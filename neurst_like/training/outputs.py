@@ -1,19 +1,27 @@
 """The files of a run, other than its checkpoints. Only the chief writes them."""
 
+import contextlib
 import dataclasses
+import datetime
 import hashlib
 import json
-import math
 from pathlib import Path
 from typing import Any
 
 import keras
 
 from neurst_like import files
+from neurst_like.checkpoints.store import Store
+from neurst_like.contracts.backend import Backend
+from neurst_like.errors import TrainingError
+from neurst_like.reports.events import EventWriter
+from neurst_like.reports.page import write_report
 
 METRICS = "metrics.jsonl"
 MODEL = "model.keras"
+REPORT = "report.html"
 RESULT = "result.json"
+STARTS = "starts.jsonl"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +37,8 @@ class Result:
         metrics: The last validation's loss and metrics, by Keras name.
         exact: Whether exact mode was on.
         conditions: What exact mode's bits depend on.
+        timing: `milliseconds` for a step's input, compute, communication and waiting, and the
+            `straggler`: the rank that the others wait for, if there is one.
         model: The task's own model, trained.
     """
 
@@ -40,6 +50,7 @@ class Result:
     metrics: dict[str, Any]
     exact: bool
     conditions: dict[str, Any]
+    timing: dict[str, Any] = dataclasses.field(compare=False)
     model: keras.Model = dataclasses.field(repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
@@ -54,36 +65,76 @@ def weights_sha256(model: keras.Model) -> str:
 
 
 class Outputs:
-    def __init__(self, folder: Path) -> None:
+    """Goes on from `step`: drops the lines of later steps, and one that a crash cut short."""
+
+    def __init__(
+        self,
+        folder: Path,
+        step: int,
+        backend: Backend,
+        hyperparameters: dict[str, Any],
+        model: keras.Model,
+        histograms: bool,
+    ) -> None:
         self.folder = folder
         self._metrics = folder / METRICS
+        self._model = model
+        self._histograms = histograms
+        self._finished = False
         self._last: dict[str, Any] = {}
-
-    def go_on_from(self, step: int) -> None:
-        """Drops the lines of steps that will be taken again, and one that a crash cut short."""
-        self._rewrite([record for record in read_metrics(self.folder) if record["step"] <= step])
+        self._rewrite([record for record in _read_lines(self._metrics) if record["step"] <= step])
+        now = datetime.datetime.now(datetime.UTC).strftime("%F %T UTC")
+        start = {"step": step, "time": now, "backend": backend.name, "replicas": backend.size}
+        _write_lines(folder / STARTS, [*_read_lines(folder / STARTS), start])
+        self._events = EventWriter(folder / "tensorboard", step, hyperparameters)
 
     def record(self, values: dict[str, Any]) -> None:
         """Adds a line to metrics.jsonl, or adds to the last line if it is of the same step."""
+        self._events.record(values)
+        if self._histograms:
+            self._events.histograms(
+                values["step"], {w.path: w.numpy() for w in self._model.weights}
+            )
         if values["step"] == self._last.get("step"):
-            self._rewrite([*read_metrics(self.folder)[:-1], self._last | values])
+            self._rewrite([*_read_lines(self._metrics)[:-1], self._last | values])
             return
         with files.writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
-            file.write(_json(values) + "\n")
+            file.write(files.strict_json(values) + "\n")
         self._last = values
 
     def finish(self, result: Result) -> None:
         with files.replacing(self.folder / MODEL) as aside:
             result.model.save(aside)
-        files.write_text(self.folder / RESULT, _json(result.as_dict(), indent=2) + "\n")
+        files.write_text(self.folder / RESULT, files.strict_json(result.as_dict(), indent=2) + "\n")
+        write_report([self.folder], self.folder / REPORT)
+        self._finished = True
+
+    def close(self) -> None:
+        self._events.close()
+        if not self._finished:
+            with contextlib.suppress(TrainingError):  # The run's own error matters more.
+                write_report([self.folder], self.folder / REPORT)
 
     def _rewrite(self, records: list[dict[str, Any]]) -> None:
-        files.write_text(self._metrics, "".join(_json(record) + "\n" for record in records))
+        _write_lines(self._metrics, records)
         self._last = records[-1] if records else {}
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    path = folder / METRICS
+def is_finished(folder: Path) -> bool:
+    """Whether a run has a final model, and has not been taken further since."""
+    try:
+        step = json.loads((folder / RESULT).read_bytes())["step"]
+    except (OSError, ValueError, KeyError):
+        return False
+    later = [saved for saved in Store(folder / "checkpoints").steps() if saved > step]
+    return (folder / MODEL).exists() and not later
+
+
+def _write_lines(path: Path, records: list[dict[str, Any]]) -> None:
+    files.write_text(path, "".join(files.strict_json(record) + "\n" for record in records))
+
+
+def _read_lines(path: Path) -> list[dict[str, Any]]:
     records = []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         try:
@@ -91,16 +142,3 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         except ValueError:
             continue
     return records
-
-
-def _json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, which has null where Python would write NaN."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(inner) for key, inner in item.items()}
-        if isinstance(item, list):
-            return [finite(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value), indent=indent)

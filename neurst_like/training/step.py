@@ -1,8 +1,9 @@
-"""The compiled training step: sum the micro-batches, reduce once, update."""
+"""The compiled training step: sum the micro-batches, reduce, update."""
 
+import collections
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,14 @@ import tensorflow as tf
 
 from neurst_like.contracts.backend import Backend
 from neurst_like.errors import NotFiniteError
-from neurst_like.training.feed import BatchSpec, Block
-from neurst_like.training.sums import Partial, Summation
+from neurst_like.training.accumulation import Accumulation
+from neurst_like.training.addon import Addon
+from neurst_like.training.feed import Block
+from neurst_like.training.sums import BucketSum, Exchange, Total
 from neurst_like.training.update import Update
-from neurst_like.training.xla import Function, compiled
+from neurst_like.training.xla import compiled
+
+_TIMED_STEPS = 1000
 
 
 class Stop(enum.IntEnum):
@@ -43,52 +48,50 @@ class Outcome:
 class Step:
     """Takes several steps in each call of one compiled loop.
 
-    The loop ends early at anything unusual, which every rank reads from the same reduced buffer,
+    The loop ends early at anything unusual, which every rank reads from the same reduced values,
     and Python deals with it.
 
     Attributes:
-        grid: Exact mode's state. Empty in float mode.
+        layout: That of the first bucket, which holds the loss and the metrics.
+        grid: Exact mode's state, with an entry for each of `gridded`. Empty in float mode.
         tally: Sums of the loss, its weight and metric state, since the owner last cleared them.
-        rounded_to_zero: For each segment, the values that exact mode has added as zero.
+        rounded_to_zero: For each of `gridded`, the values that exact mode has added as zero.
         skipped: The steps skipped because a scaled loss overflowed.
+        delays: For recent steps, the seconds from this process's gradients to their sum.
     """
 
     def __init__(
         self,
-        contribute: Function,
-        weights: Sequence[Any],
-        spec: BatchSpec,
-        summation: Summation,
+        accumulation: Accumulation,
         update: Update,
+        addons: Sequence[Addon],
         backend: Backend,
-        use_xla: bool,
-        one_each: bool,
-        uses_xla: bool,
+        compile_update: bool,
     ) -> None:
-        self.uses_xla = uses_xla
-        self.layout = summation.layout
-        self.spec = spec
-        self.trained = update.trained
-        self.grid = summation.initial_grid()
-        self.tally = np.zeros(self.layout.tally_size)
-        self.rounded_to_zero = np.zeros(len(self.layout.segments), np.int64)
-        self.skipped = 0
-        self._contribute = contribute
-        self._weights = weights
-        self._sum = summation
+        self._accumulation = accumulation
+        self._sums = accumulation.sums
+        assert isinstance(self._sums[0], BucketSum)
+        self._first = self._sums[0]
         self._update = update
+        self.addons = [*addons, *self._sums]
         self._backend = backend
-        self._one_each = one_each
-        exact = self.grid.size > 0
-        self._encode = compiled(summation.encode, use_xla) if exact else summation.encode
-        self._judge = compiled(self._verdict, use_xla)
+        self.layout = self._first.layout
+        self.spec = accumulation.spec
+        self.uses_xla = accumulation.uses_xla
+        self.trained = update.trained
+        self.grid = np.concatenate([part.initial_grid() for part in self._sums])
+        self.gridded = [s for part in self._sums if part.initial_grid().size for s in part.segments]
+        self.tally = np.zeros(self.layout.tally_size)
+        self.rounded_to_zero = np.zeros_like(self.grid)
+        self.skipped = 0
+        self.delays: collections.deque[float] = collections.deque(maxlen=_TIMED_STEPS)
         self._apply = [
-            compiled(lambda *args, replica=replica: self._applied(replica, *args), use_xla)
+            compiled(lambda *args, replica=replica: self._applied(replica, *args), compile_update)
             for replica in range(len(backend.devices))
         ]
         state = [self.grid, self.tally, self.rounded_to_zero]
         self._loop = tf.function(self._steps, autograph=False).get_concrete_function(
-            [spec.block_signature] * len(backend.devices),
+            [self.spec.block_signature] * len(backend.devices),
             tf.TensorSpec([2 + len(Stop)], tf.int64),
             *(tf.TensorSpec(array.shape, array.dtype) for array in state),
         )
@@ -100,103 +103,167 @@ class Step:
         flags = [wish == reason for reason in Stop]
         index = begin
         while index < end:
-            control = tf.constant(np.array([index, end, *flags], np.int64))
+            started = first_step + index
+            for addon in self.addons:
+                addon.before(started)
+            pauses = filter(None, (addon.next_pause(started) for addon in self.addons))
+            until = min([end, *(pause - first_step for pause in pauses)])
+            control = tf.constant(np.array([index, until, *flags], np.int64))
             state = map(tf.constant, (self.grid, self.tally, self.rounded_to_zero))
-            *small, buffer = self._loop(blocks, control, *state)
-            reached, verdict, self.grid, self.tally, self.rounded_to_zero = (
-                t.numpy() for t in small
+            reached, verdict, self.grid, self.tally, self.rounded_to_zero, delays, bad = (
+                tensor.numpy() for tensor in self._loop(blocks, control, *state)
             )
+            self.delays.extend(delays.tolist())
             index = int(reached)
+            if verdict == _Verdict.NOT_FINITE:
+                if not self._update.back_off():
+                    labels = [segment.label for part in self._sums for segment in part.segments]
+                    label = labels[bad.argmax()] if bad.any() else "the sum of the gradients"
+                    raise NotFiniteError(first_step + index + 1, label)
+                self.skipped += 1
+                index += 1
+            if first_step + index > started:
+                for addon in self.addons:
+                    addon.after(first_step + index)
             if verdict >= _Verdict.STOP:
                 return Outcome(index - begin, stop=Stop(verdict - _Verdict.STOP))
             if verdict == _Verdict.NO_DATA:
                 return Outcome(index - begin, out_of_data=True)
-            if verdict == _Verdict.NOT_FINITE:
-                if not self._update.back_off():
-                    segment = self._sum.first_not_finite(buffer.numpy())
-                    raise NotFiniteError(first_step + index + 1, segment.label if segment else "")
-                self.skipped += 1
-                index += 1
         return Outcome(index - begin)
+
+    def settle(self) -> None:
+        """A collective, to call before the weights are used or saved."""
+        for addon in self.addons:
+            addon.settle()
+
+    def state(self) -> dict[str, np.ndarray]:
+        """A collective: what a checkpoint needs beside the variables."""
+        arrays = {name: array for addon in self.addons for name, array in addon.state().items()}
+        return {"grid": self.grid, **arrays}
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        if state["grid"].shape == self.grid.shape:  # Unless exact mode has been switched.
+            self.grid = state["grid"]
+        for addon in self.addons:
+            addon.restore(state)
 
     def _steps(
         self, blocks: list[Block], control: tf.Tensor, *state: tf.Tensor
     ) -> Sequence[tf.Tensor]:
         begin, end, stop = control[0], control[1], control[2:]
-        devices = self._backend.devices
+        all_well = tf.zeros([sum(len(part.segments) for part in self._sums)], tf.bool)
 
         def one_step(index: tf.Tensor, _: tf.Tensor, *carried: tf.Tensor) -> Sequence[tf.Tensor]:
-            grid, tally, lost, _ = carried
-            buffers = []
-            for local, replica in enumerate(self._backend.local_replicas):
-                with tf.device(devices[local]):
-                    partial = self._accumulate(local, blocks[local], index, grid)
-                    buffers.append(self._sum.seal(partial, replica, stop))
-            totals = self._backend.sum_each(buffers)
-            verdict, next_grid = self._judge(totals[0], grid)
+            grid, tally, lost, delays, _ = carried
+            grids = self._accumulation.grids(grid)
+            totals, delay = self._reduced(blocks, index, grids, stop)
+            verdict, next_grid = self._verdict(totals[0], grids, grid)
 
             def apply() -> Sequence[tf.Tensor]:
                 results = []
-                for device, function, total in zip(devices, self._apply, totals, strict=True):
+                for device, function, mine in zip(
+                    self._backend.devices, self._apply, totals, strict=True
+                ):
                     with tf.device(device):
-                        results.append(function(total, grid, tally, lost))
-                return index + 1, *results[0], tf.zeros([0], totals[0].dtype)
+                        results.append(function(self._fixed(mine), grids, tally, lost))
+                return index + 1, *results[0], all_well
 
             def keep() -> Sequence[tf.Tensor]:
-                return index, tally, lost, totals[0]
+                pairs = zip(self._sums, totals[0], strict=True)
+                return index, tally, lost, tf.concat([s.not_finite(t) for s, t in pairs], 0)
 
-            reached, *sums, evidence = tf.cond(verdict == _Verdict.APPLIED, apply, keep)
-            return reached, verdict, next_grid, *sums, evidence
+            reached, *sums, bad = tf.cond(verdict == _Verdict.APPLIED, apply, keep)
+            return reached, verdict, next_grid, *sums, tf.concat([delays, delay], 0), bad
 
-        dtype = tf.int64 if self.grid.size else self.layout.dtype
-        start = (begin, tf.constant(_Verdict.APPLIED, tf.int64), *state, tf.zeros([0], dtype))
+        applied = tf.constant(_Verdict.APPLIED, tf.int64)
+        start = (begin, applied, *state, tf.zeros([0], tf.float64), all_well)
         return tf.while_loop(
             lambda index, verdict, *_: (index < end) & (verdict == _Verdict.APPLIED),
             one_step,
             start,
-            shape_invariants=(*(part.shape for part in start[:-1]), tf.TensorShape([None])),
+            shape_invariants=(
+                *(p.shape for p in start[:-2]),
+                tf.TensorShape([None]),
+                all_well.shape,
+            ),
             parallel_iterations=1,
         )
 
-    def _accumulate(self, local: int, block: Block, step: tf.Tensor, grid: tf.Tensor) -> Partial:
-        """One micro-batch at a time, so that only one's activations are ever in memory."""
-        values = [tf.convert_to_tensor(self._backend.copies(w)[local]) for w in self._weights]
-        loss_scale = self._update.loss_scale(local)
+    def _reduced(
+        self, blocks: list[Block], index: tf.Tensor, grids: list[tf.Tensor], stop: tf.Tensor
+    ) -> tuple[list[list[Total]], tf.Tensor]:
+        """Each local replica's totals, and how long they took to come."""
+        exchange = Exchange(
+            self._backend, lambda local: self.layout.scalar(partials[local][0][0], "weight")
+        )
+        partials = exchange.each(
+            lambda local, block: self._accumulation(local, block, index, grids), blocks
+        )
+        with tf.control_dependencies(tf.nest.flatten(partials)):
+            ready = tf.timestamp()
+        # From the back, which is the order in which the backward pass makes them.
+        first, *others = zip(*partials, strict=True)
+        pairs = list(zip(self._sums[1:], others, strict=True))
+        totals = [part.reduce(each, exchange) for part, each in reversed(pairs)]
+        totals.append(self._first.reduce(first, exchange, stop))
+        with tf.control_dependencies(tf.nest.flatten(totals)):
+            delay = tf.reshape(tf.timestamp() - ready, [1])
+        return [list(mine) for mine in zip(*reversed(totals), strict=True)], delay
 
-        def one(index: tf.Tensor) -> Partial:
-            arrays = self.spec.unpack(block, index)
-            flat = self._contribute(values, arrays, tf.gather(block.keys, index), loss_scale)
-            return self._encode(flat, grid)
+    def _verdict(
+        self, totals: list[Total], grids: list[tf.Tensor], grid: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        readings = list(map(lambda s, t, g: s.read(t, g), self._sums, totals, grids))
+        exact = [reading for reading in readings if reading.grid is not None]
+        cases = {
+            **{_Verdict.STOP + reason: totals[0][reason - len(Stop)] > 0 for reason in Stop},
+            _Verdict.NOT_FINITE: ~tf.reduce_all([reading.finite for reading in readings]),
+            _Verdict.REGRID: ~tf.reduce_all([r.fits for r in exact]) if exact else False,
+            _Verdict.NO_DATA: self.layout.scalar(totals[0], "count") == 0,
+            _Verdict.APPLIED: True,
+        }
+        first = tf.argmax(tf.cast(tf.stack(list(cases.values())), tf.int32))
+        verdict = tf.gather(np.array(list(cases), np.int64), first)
+        if exact:
+            moved = tf.concat([reading.grid for reading in exact], 0)
+            grid = tf.where(verdict <= _Verdict.REGRID, moved, grid)
+        return verdict, grid
 
-        if self._one_each:
-            return one(step)
-        end = tf.gather(block.bounds, step + 1)
-        return tf.while_loop(
-            lambda index, _: index < end,
-            lambda index, partial: (index + 1, self._sum.add(partial, one(index))),
-            (tf.gather(block.bounds, step), self._sum.nothing()),
-            parallel_iterations=1,
-        )[1]
-
-    def _verdict(self, total: tf.Tensor, grid: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        reading = self._sum.read(total, grid)
-        cases = [
-            *((reading.stop[reason.value], _Verdict.STOP + reason) for reason in Stop),
-            (~reading.finite, _Verdict.NOT_FINITE),
-            (~reading.fits, _Verdict.REGRID),
-            (self.layout.scalar(total, "count") == 0, _Verdict.NO_DATA),
-        ]
-        verdict = tf.constant(_Verdict.APPLIED, tf.int64)
-        for condition, code in reversed(cases):
-            verdict = tf.where(condition, tf.constant(code, tf.int64), verdict)
-        return verdict, tf.where(verdict <= _Verdict.REGRID, reading.grid, grid)
+    def _fixed(self, totals: list[Total]) -> list[Total]:
+        """XLA would compile the update again for each new number of rows."""
+        return [part.fixed(total) for part, total in zip(self._sums, totals, strict=True)]
 
     def _applied(
-        self, local: int, total: tf.Tensor, grid: tf.Tensor, tally: tf.Tensor, lost: tf.Tensor
+        self,
+        local: int,
+        totals: list[Total],
+        grids: list[tf.Tensor],
+        tally: tf.Tensor,
+        lost: tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        flat = self._sum.decode(total, grid)
-        penalty = self._update.apply(local, self.layout, flat)
-        sums = tf.cast(flat[: self.layout.tally_size], tf.float64)
-        loss = tf.one_hot(0, self.layout.tally_size, dtype=tf.float64)
-        sums += loss * penalty * self.layout.scalar(sums, "weight")
-        return tally + sums, lost + self._sum.rounded_to_zero(total)
+        head = self._first.decode(totals[0], grids[0])
+        values = self.layout.split(head)
+        weight, count = values[1:3]
+        per_weight = tf.math.reciprocal_no_nan(weight)
+        gradients: dict[int, Any] = {}
+        changes: dict[int, Any] = {}
+        for part, total, grid in zip(self._sums, totals, grids, strict=True):
+            summed = values if part is self._first else part.values(total, grid)
+            for segment, value in zip(part.segments, summed, strict=True):
+                if segment.kind == "gradient":
+                    factor = tf.cast(per_weight, value.dtype)
+                    gradients[segment.index] = value if part.is_mean else value * factor
+                elif segment.kind == "state":
+                    changes[segment.index] = value / count
+            part.commit(local, total)
+        penalty = self._update.apply(local, gradients, changes)
+        for addon in self.addons:
+            addon.updated(local)
+
+        tally += tf.cast(head[: self.layout.tally_size], tf.float64)
+        if penalty is not None:
+            loss = tf.one_hot(0, self.layout.tally_size, dtype=tf.float64)
+            tally += loss * penalty * tf.cast(weight, tf.float64)
+        if self.grid.size:
+            lost += tf.concat(list(map(lambda s, t: s.rounded_to_zero(t), self._sums, totals)), 0)
+        return tally, lost

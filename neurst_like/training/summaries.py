@@ -1,6 +1,5 @@
 """Turns the step's running sums into what the user sees and metrics.jsonl keeps."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,32 +13,6 @@ from neurst_like.training.step import Step
 _NOTABLE_SHARE = 0.01
 
 Sink = Callable[[dict[str, Any]], None]
-
-
-@dataclasses.dataclass
-class Speed:
-    """Steady-state speed. The first call compiles, so it counts only until there is a second."""
-
-    earlier: float = 0.0
-    _calls: int = 0
-    _examples: int = 0
-    _seconds: float = 0.0
-    _step_seconds: float = float("inf")
-
-    def add(self, steps: int, examples: int, seconds: float) -> None:
-        self._calls += 1
-        if self._calls == 2:
-            self._examples, self._seconds = 0, 0.0
-        self._examples += examples
-        self._seconds += seconds
-        self._step_seconds = seconds / steps
-
-    @property
-    def rate(self) -> float:
-        return self._examples / self._seconds if self._calls else self.earlier
-
-    def steps_in(self, seconds: float) -> int:
-        return max(1, int(seconds / self._step_seconds))
 
 
 class Summaries:
@@ -67,9 +40,13 @@ class Summaries:
     def epoch_values(self) -> dict[str, Any]:
         return self._values(self.epoch_tally + self._step.tally)
 
+    def logs(self, validation: dict[str, Any]) -> dict[str, Any]:
+        """What callbacks are given."""
+        return self.epoch_values() | _prefixed(validation)
+
     def end_epoch(self, validation: dict[str, Any]) -> dict[str, Any]:
-        """The logs that callbacks are given. It comes after the epoch's last line."""
-        logs = self.epoch_values() | _prefixed(validation)
+        """Comes after the epoch's last line, and returns its logs."""
+        logs = self.logs(validation)
         self.epoch_tally = np.zeros_like(self.epoch_tally)
         return logs
 
@@ -103,7 +80,7 @@ class Summaries:
 
     def _warn_of_rounding(self) -> None:
         layout = self._step.layout
-        added = np.array([s.size for s in layout.segments]) * layout.scalar(
+        added = np.array([s.size for s in self._step.gridded]) * layout.scalar(
             self._step.tally, "count"
         )
         shares = self._step.rounded_to_zero / np.maximum(added, 1)
@@ -111,8 +88,8 @@ class Summaries:
             self._warned = True
             self._observer.warn(
                 f"Exact mode added {shares.max():.0%} of the values in "
-                f"{layout.segments[int(shares.argmax())].label} as zero: they are over ten orders "
-                "of magnitude below the largest in that tensor. If they matter, rescale the inputs."
+                f"{self._step.gridded[int(shares.argmax())].label} as zero: they are over ten "
+                "orders of magnitude below that tensor's largest. If they matter, rescale inputs."
             )
 
 

@@ -1,46 +1,95 @@
-"""Two ways to add micro-batches up: as floats, or exactly, as integers on a shared grid."""
+"""How a part of the gradient is added up: over a replica's micro-batches, then over replicas."""
 
 import abc
-from collections.abc import Sequence
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from neurst_like.contracts.backend import Backend
+from neurst_like.training.addon import Addon
 from neurst_like.training.layout import ALIGNMENT, Layout, Segment
 
 Partial = tuple[tf.Tensor, ...]
+Total = Any
 
-_BIAS = 1023
-_NOT_FINITE = 2047
-_MARGIN_BITS = 12
+_LONGEST_SUM = 1 << 22
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchange:
+    """One step's meeting of the replicas. Its lists have an entry for each local replica."""
+
+    backend: Backend
+    local_weight: Callable[[int], tf.Tensor]
+
+    def each(self, function: Callable[..., Any], *arguments: Sequence[Any]) -> list[Any]:
+        """Calls `function(local replica, its arguments)` on each replica's device."""
+        results = []
+        for local, device in enumerate(self.backend.devices):
+            with tf.device(device):
+                results.append(function(local, *(argument[local] for argument in arguments)))
+        return results
+
+    def sum(self, vectors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        """A huge tensor goes in pieces, since engines keep buffers as long as their longest sum."""
+        if self.backend.size == 1:
+            return vectors
+        whole, rest = divmod(vectors[0].shape[0], _LONGEST_SUM)
+        if whole < 2:
+            return self._sum_each(vectors)
+        sizes = [_LONGEST_SUM] * (whole - 1) + [_LONGEST_SUM + rest]
+        pieces = self.each(lambda _, vector: tf.split(vector, sizes), vectors)
+        sums = [self._sum_each(piece) for piece in zip(*pieces, strict=True)]
+        return self.each(lambda _, *parts: tf.concat(parts, 0), *sums)
+
+    def _sum_each(self, vectors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        if self.backend.topology.processes == 1:
+            return self.backend.sum_each(vectors)
+        # Ranks leave the loop of steps at different places, and an engine may pair collectives by
+        # the loop's iteration. A call that is not inlined is outside the loop.
+        attributes = {"_noinline": True}
+        call = tf.function(
+            self.backend.sum_each, autograph=False, experimental_attributes=attributes
+        )
+        return call(list(vectors))
 
 
 class Reading(NamedTuple):
-    """What every replica learns from the reduced buffer, before it updates anything."""
+    """What every replica learns from a total, before it updates anything."""
 
-    stop: tf.Tensor
     finite: tf.Tensor
-    fits: tf.Tensor
-    grid: tf.Tensor
+    fits: tf.Tensor | None = None
+    grid: tf.Tensor | None = None
 
 
-class Summation(abc.ABC):
-    """Adds vectors on a replica, then seals them in the buffer that is summed over replicas."""
+class Summation(Addon, abc.ABC):
+    """Adds up one bucket, or one table's rows.
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    Attributes:
+        segments: The tensors that it carries.
+        is_mean: Whether its values have been divided by the loss's weight already.
+    """
 
-    @abc.abstractmethod
+    segments: Sequence[Segment]
+    is_mean = False
+
     def initial_grid(self) -> np.ndarray:
-        """The state that is carried from step to step, and in checkpoints."""
+        """Exact mode's state, which is carried from step to step and in checkpoints."""
+        return np.zeros(0, np.int64)
 
     @abc.abstractmethod
     def nothing(self) -> Partial:
         """The sum of no micro-batches."""
 
+    def shapes(self) -> tuple[tf.TensorShape, ...]:
+        """What the shapes of all sums have in common."""
+        return tuple(part.shape for part in self.nothing())
+
     @abc.abstractmethod
-    def encode(self, flat: tf.Tensor, grid: tf.Tensor) -> Partial:
+    def encode(self, part: Any, grid: tf.Tensor) -> Partial:
         """The sum of one micro-batch."""
 
     @abc.abstractmethod
@@ -48,136 +97,90 @@ class Summation(abc.ABC):
         """The sum of two sums."""
 
     @abc.abstractmethod
-    def seal(self, partial: Partial, replica: int, stop: tf.Tensor) -> tf.Tensor:
-        """One replica's buffer. `stop` holds its wishes to stop, as zeros and ones."""
+    def reduce(self, partials: Sequence[Partial], exchange: Exchange) -> Sequence[Total]:
+        """Gives each local replica the total over the whole job."""
 
     @abc.abstractmethod
-    def read(self, buffer: tf.Tensor, grid: tf.Tensor) -> Reading:
-        """Inspects the sum of all the buffers."""
+    def read(self, total: Total, grid: tf.Tensor) -> Reading:
+        """Inspects a total."""
+
+    def fixed(self, total: Total) -> Total:
+        """A total in the form that `values` takes, whose shapes are the same at every step."""
+        return total
+
+    @abc.abstractmethod
+    def values(self, total: Total, grid: tf.Tensor) -> list[tf.Tensor]:
+        """The summed tensor of each segment."""
+
+    def commit(self, replica: int, total: Total) -> None:
+        """Updates one local replica's own state, now that the step is being applied."""
+
+    def rounded_to_zero(self, total: Total) -> tf.Tensor:
+        """For each entry of the grid, how many values that were not zero were added as zero."""
+        return tf.zeros([0], tf.int64)
+
+    @abc.abstractmethod
+    def not_finite(self, total: Total) -> tf.Tensor:
+        """For each segment, whether some micro-batch gave it a NaN or an infinity."""
+
+
+class BucketSum(Summation):
+    """A flat buffer, which one collective sums. Any flags follow the values."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.segments = layout.segments
+
+    @abc.abstractmethod
+    def seal(self, partial: Partial, replica: int) -> list[tf.Tensor]:
+        """The pieces of one replica's buffer."""
 
     @abc.abstractmethod
     def decode(self, buffer: tf.Tensor, grid: tf.Tensor) -> tf.Tensor:
         """The summed vector, as floats."""
 
-    @abc.abstractmethod
-    def rounded_to_zero(self, buffer: tf.Tensor) -> tf.Tensor:
-        """For each segment, how many values that were not zero were added as zero."""
+    def reduce(
+        self, partials: Sequence[Partial], exchange: Exchange, flags: tf.Tensor | None = None
+    ) -> Sequence[Total]:
+        def buffer(local: int, partial: Partial) -> tf.Tensor:
+            pieces = self.seal(partial, exchange.backend.local_replicas[local])
+            if flags is not None:
+                pieces.append(tf.cast(flags, pieces[0].dtype))
+            return tf.concat(pieces, 0) if len(pieces) > 1 else pieces[0]
 
-    @abc.abstractmethod
-    def first_not_finite(self, buffer: np.ndarray) -> Segment | None:
-        """The first segment to which some micro-batch gave a NaN or an infinity."""
+        return exchange.sum(exchange.each(buffer, partials))
+
+    def values(self, total: Total, grid: tf.Tensor) -> list[tf.Tensor]:
+        return self.layout.split(self.decode(total, grid))
 
 
-class FloatSum(Summation):
-    def initial_grid(self) -> np.ndarray:
-        return np.zeros(0, np.int64)
-
+class FloatSum(BucketSum):
     def nothing(self) -> Partial:
         return (tf.zeros([self.layout.size], self.layout.dtype),)
 
-    def encode(self, flat: tf.Tensor, grid: tf.Tensor) -> Partial:
-        return (flat,)
+    def encode(self, part: tf.Tensor, grid: tf.Tensor) -> Partial:
+        return (part,)
 
     def add(self, left: Partial, right: Partial) -> Partial:
         return (left[0] + right[0],)
 
-    def seal(self, partial: Partial, replica: int, stop: tf.Tensor) -> tf.Tensor:
-        return tf.concat([partial[0], tf.cast(stop, self.layout.dtype)], 0)
+    def seal(self, partial: Partial, replica: int) -> list[tf.Tensor]:
+        return [partial[0]]
 
-    def read(self, buffer: tf.Tensor, grid: tf.Tensor) -> Reading:
-        finite = tf.reduce_all(tf.math.is_finite(buffer))
-        return Reading(buffer[self.layout.size :] > 0, finite, tf.constant(True), grid)
+    def read(self, total: Total, grid: tf.Tensor) -> Reading:
+        return Reading(all_finite(total))
 
     def decode(self, buffer: tf.Tensor, grid: tf.Tensor) -> tf.Tensor:
         return buffer
 
-    def rounded_to_zero(self, buffer: tf.Tensor) -> tf.Tensor:
-        return tf.zeros([len(self.layout.segments)], tf.int64)
+    def not_finite(self, total: Total) -> tf.Tensor:
+        rows = tf.reshape(self.decode(total, None)[: self.layout.size], [-1, ALIGNMENT])
+        sums = tf.reduce_sum(rows, 1)
+        return ~tf.math.is_finite(
+            tf.math.unsorted_segment_sum(sums, self.layout.row_owners, len(self.segments))
+        )
 
-    def first_not_finite(self, buffer: np.ndarray) -> Segment | None:
-        return self.layout.first_not_finite(buffer)
 
-
-class ExactSum(Summation):
-    """Adds int64, whose sum has no order, on a grid of its own for each segment.
-
-    A segment's grid is the binary exponent of its largest value in any micro-batch of the last
-    step: its *peak*. The buffer also carries this step's peaks. If one has moved by more than
-    `_MARGIN_BITS`, the integers may have overflowed or be too coarse, so the sum is thrown away
-    and the step is taken again on the new peaks. Peaks don't depend on which replica held which
-    micro-batch, so neither does any of this.
-
-    Exponents are biased as in float64: 0 means all zero, and 2047 a NaN or an infinity.
-    """
-
-    def __init__(self, layout: Layout, replicas: int, most_micro_batches: int) -> None:
-        super().__init__(layout)
-        self._replicas = replicas
-        self._count = len(layout.segments)
-        # A value under 2 ** (peak + 1), times the count of micro-batches, must stay in 63 bits.
-        self._peak_bit = 61 - (most_micro_batches - 1).bit_length() - _MARGIN_BITS
-
-    def initial_grid(self) -> np.ndarray:
-        return np.full(self._count, _BIAS, np.int64)
-
-    def nothing(self) -> Partial:
-        return tuple(tf.zeros([n], tf.int64) for n in (self.layout.size, self._count, self._count))
-
-    def encode(self, flat: tf.Tensor, grid: tf.Tensor) -> Partial:
-        rows = tf.reshape(flat, [-1, ALIGNMENT])
-        owners = self.layout.row_owners
-        scaled = tf.cast(rows, tf.float64) * self._per_row(self._shifts(grid), owners)
-        integers = tf.cast(tf.math.rint(scaled), tf.int64)
-        lost = tf.cast((rows != 0) & (tf.abs(scaled) <= 0.5), tf.int32)
-        lost = tf.math.unsorted_segment_sum(tf.reduce_sum(lost, 1), owners, self._count)
-        return tf.reshape(integers, [-1]), tf.cast(lost, tf.int64), self._peaks(rows, owners)
-
-    def add(self, left: Partial, right: Partial) -> Partial:
-        return left[0] + right[0], left[1] + right[1], tf.maximum(left[2], right[2])
-
-    def seal(self, partial: Partial, replica: int, stop: tf.Tensor) -> tf.Tensor:
-        # BytePS has no maximum, so each replica's peaks travel in a slot of their own.
-        slot = [replica * self._count, (self._replicas - 1 - replica) * self._count]
-        return tf.concat([partial[0], partial[1], tf.pad(partial[2], [slot]), stop], 0)
-
-    def read(self, buffer: tf.Tensor, grid: tf.Tensor) -> Reading:
-        _, _, slots, stop = self._fields(buffer)
-        peaks = tf.reduce_max(tf.reshape(slots, [self._replicas, self._count]), 0)
-        moved = tf.where(peaks == 0, grid, peaks)
-        fits = tf.reduce_all(tf.abs(moved - grid) <= _MARGIN_BITS)
-        return Reading(stop > 0, tf.reduce_all(peaks < _NOT_FINITE), fits, moved)
-
-    def decode(self, buffer: tf.Tensor, grid: tf.Tensor) -> tf.Tensor:
-        rows = tf.cast(tf.reshape(self._fields(buffer)[0], [-1, ALIGNMENT]), tf.float64)
-        rows *= self._per_row(-self._shifts(grid), self.layout.row_owners)
-        return tf.reshape(tf.cast(rows, self.layout.dtype), [-1])
-
-    def rounded_to_zero(self, buffer: tf.Tensor) -> tf.Tensor:
-        return self._fields(buffer)[1]
-
-    def first_not_finite(self, buffer: np.ndarray) -> Segment | None:
-        bad = (self._fields(buffer)[2].reshape(self._replicas, -1) == _NOT_FINITE).any(axis=0)
-        return self.layout.segments[int(bad.argmax())] if bad.any() else None
-
-    def _fields(self, buffer: tf.Tensor | np.ndarray) -> Sequence[tf.Tensor]:
-        """The integers, the counts of values rounded to zero, the peaks and the stop flags."""
-        lost = self.layout.size
-        peaks = lost + self._count
-        stop = peaks + self._replicas * self._count
-        return buffer[:lost], buffer[lost:peaks], buffer[peaks:stop], buffer[stop:]
-
-    def _shifts(self, grid: tf.Tensor) -> tf.Tensor:
-        return tf.clip_by_value(self._peak_bit + _BIAS - grid, 1 - _BIAS, _BIAS - 1)
-
-    def _per_row(self, exponents: tf.Tensor, owners: tf.Tensor) -> tf.Tensor:
-        """Two to the power of each row's exponent, built from its bits so that it is exact."""
-        powers = tf.bitcast((exponents + _BIAS) * (1 << 52), tf.float64)
-        return tf.gather(powers, owners)[:, tf.newaxis]
-
-    def _peaks(self, rows: tf.Tensor, owners: tf.Tensor) -> tf.Tensor:
-        # Compared as integers, magnitudes keep their order, and NaN is above all and not dropped.
-        bits = tf.int64 if rows.dtype == tf.float64 else tf.int32
-        magnitudes = tf.bitwise.bitwise_and(tf.bitcast(rows, bits), bits.max)
-        largest = tf.math.unsorted_segment_max(tf.reduce_max(magnitudes, 1), owners, self._count)
-        wide = tf.cast(tf.bitcast(tf.maximum(largest, 0), rows.dtype), tf.float64)
-        return tf.bitwise.right_shift(tf.bitcast(tf.abs(wide), tf.int64), 52)
+def all_finite(tensor: tf.Tensor) -> tf.Tensor:
+    """One pass and no buffer: a sum is finite only if all its terms are."""
+    return tf.math.is_finite(tf.reduce_sum(tensor))

@@ -1,7 +1,7 @@
-"""From the summed vector to new weights: divide, regularise, unscale, clip, apply."""
+"""From the mean gradient to new weights: regularise, clip, apply."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import keras
 import tensorflow as tf
@@ -10,7 +10,6 @@ from neurst_like import private
 from neurst_like.contracts.backend import Backend
 from neurst_like.errors import ConfigError
 from neurst_like.training.forward import penalty
-from neurst_like.training.layout import Layout
 
 _LEAST_LOSS_SCALE = 2.0**-10
 
@@ -78,19 +77,23 @@ class Update:
         self.scaler.step_counter.assign(0)
         return True
 
-    def apply(self, replica: int, layout: Layout, flat: tf.Tensor) -> tf.Tensor:
-        """In a graph: updates one local replica, and returns the regularisers' sum."""
-        loss_scale = self.loss_scale(replica)
+    def apply(
+        self, replica: int, means: Mapping[int, tf.Tensor], changes: Mapping[int, tf.Tensor]
+    ) -> tf.Tensor | None:
+        """In a graph: updates one local replica, and returns the sum of any regularisers.
+
+        Args:
+            replica: Its index in this process.
+            means: The mean gradients, by the index of their weight.
+            changes: Likewise, what to add to moving statistics.
+        """
         copies = [self._backend.copies(variable)[replica] for variable in self._variables]
         with private.stored_in(self._variables, copies), private.outside_strategy(self._optimizer):
-            factor = tf.math.reciprocal_no_nan(layout.scalar(flat, "weight"))
-            if self.scales_loss:
-                factor /= tf.cast(loss_scale, factor.dtype)
-            found = {}
-            for segment, total in layout.parts(flat, "gradient"):
-                weight = self._weights[segment.index]
-                found[id(weight)] = tf.cast(total * factor, weight.dtype)
-            cost = self._regularise(found)
+            found = {
+                id(self._weights[index]): tf.cast(mean, self._weights[index].dtype)
+                for index, mean in means.items()
+            }
+            cost = self._regularise(found) if self._regularised else None
 
             # As in Keras, a weight with no gradient at all is left alone, even by weight decay.
             weights = [weight for weight in self.trained if id(weight) in found]
@@ -100,9 +103,8 @@ class Update:
             # Through the class: `wrap_optimizer` would reduce a second time.
             type(self._optimizer).apply(self._optimizer, gradients, weights)
 
-            count = layout.scalar(flat, "count")
-            for segment, total in layout.parts(flat, "state"):
-                _move(self._weights[segment.index], total / count)
+            for index, change in changes.items():
+                _move(self._weights[index], change)
             if self.scaler:
                 _grow_loss_scale(self.scaler)
         return cost

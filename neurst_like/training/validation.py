@@ -1,6 +1,6 @@
 """One pass over a task's validation data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,12 @@ import numpy as np
 from neurst_like.contracts.observer import Observer
 from neurst_like.contracts.task import Task
 from neurst_like.data.source import Batch, Source
+from neurst_like.data.stream import Stream
 from neurst_like.training.datasets import as_data, one_pass
 from neurst_like.training.evaluation import Evaluator
 from neurst_like.training.feed import BatchSpec
 from neurst_like.training.model import GradAccumModel
+from neurst_like.training.predictions import joined, predictions
 
 
 class Validation:
@@ -21,18 +23,21 @@ class Validation:
         self,
         task: Task,
         model: GradAccumModel,
-        rows: int,
+        rows: Callable[[Source | Stream], int],
         observer: Observer,
         split: str = "validation",
     ) -> None:
         given = task.data(split)
         self._data = None if given is None else as_data(given, split, model.model)
         self._model = model
-        self._rows = rows
+        self._task = task
+        self._split = split
+        self._scores = type(task).score is not Task.score
         self._observer = observer
         self._evaluator: Evaluator | None = None
         if self._data is None:
             return
+        self._rows = rows(self._data)
         if isinstance(self._data, Source):
             sample = self._data.read(np.arange(min(2, len(self._data))))
             self._spec = BatchSpec(sample, (0,) if self._data.lengths is None else (0, 1))
@@ -40,6 +45,14 @@ class Validation:
             sample = self._data.sample(2)
             self._spec = BatchSpec(sample, (0,))
         model.rehearse(sample, split)
+
+    def logged_names(self) -> list[str] | None:
+        """What callbacks will be given, unless only a validation can tell."""
+        forward = self._model.forward
+        names = list(forward.results(0, 0, [v.numpy() for v in forward.metric_variables]))
+        if self._data is None:
+            return names
+        return None if self._scores else [*names, *(f"val_{name}" for name in names)]
 
     def __call__(self) -> dict[str, Any]:
         if (data := self._data) is None:
@@ -53,4 +66,11 @@ class Validation:
             (part + index * parts, batch)
             for index, batch in enumerate(one_pass(data, self._rows, part, parts))
         )
-        return self._evaluator(batches, self._observer.tick)
+        results = self._evaluator(batches, self._observer.tick)
+        if self._scores:
+            found = joined(
+                predictions(self._task, model.model, data, self._rows, backend, self._observer)
+            )
+            scores = self._task.score(self._split, found) if backend.is_chief else {}
+            results |= backend.gather({name: float(value) for name, value in scores.items()})[0]
+        return results

@@ -56,7 +56,8 @@ class Variables:
     def to_arrays(self, step: int, snapshot: Mapping[str, tf.Tensor]) -> dict[str, np.ndarray]:
         """Off the training thread: a snapshot as arrays, if the last update left it finite."""
         arrays = {name: np.asarray(tensor.numpy()) for name, tensor in snapshot.items()}
-        for name, variable in self.named.items():
+        for name in arrays:
+            variable = self.named[name]
             may_be_infinite = name.startswith("model/") and not variable.trainable
             if not may_be_infinite and not np.isfinite(arrays[name]).all():
                 raise NotFiniteError(step, variable.path)

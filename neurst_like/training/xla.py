@@ -16,6 +16,7 @@ Function = Callable[..., Any]
 
 # On CPUs, XLA's convolution gradients are several times slower than TensorFlow's own kernels.
 _SLOW_ON_CPU = ("Conv2D", "Conv3D", "DepthwiseConv")
+_LEAST_VALUES = 50_000
 _UNSEEDED = ("Random", "TruncatedNormal", "Multinomial", "ParameterizedTruncatedNormal", "Rng")
 
 
@@ -38,10 +39,17 @@ def unseeded_ops(types: set[str]) -> list[str]:
 def should_help(model: keras.Model, types: set[str]) -> bool:
     if not all(getattr(layer, "supports_jit", True) for layer in layers_of(model)):
         return False
+    if not helps_update(model.trainable_weights):  # It would take longer to compile than it saves.
+        return False
     if unseeded_ops(types):  # XLA would ignore TensorFlow's global seed.
         return False
     on_gpu = bool(tf.config.get_visible_devices("GPU"))
     return on_gpu or not any(name.startswith(_SLOW_ON_CPU) for name in types)
+
+
+def helps_update(trained: Sequence[keras.Variable]) -> bool:
+    """XLA fuses an optimizer's many passes over memory, which matters only for enough values."""
+    return sum(weight.shape.num_elements() for weight in trained) >= _LEAST_VALUES
 
 
 def try_compiled(function: Function, arguments: Sequence[Any], required: bool) -> bool:

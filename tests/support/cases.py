@@ -1,8 +1,11 @@
 """What each process of a group does. The tests judge the results: see support.groups."""
 
+import dataclasses
 import hashlib
+import importlib
 import os
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,6 +13,7 @@ import tensorflow as tf
 
 from neurst_like import SupervisedTask, Trainer, TrainingError
 from neurst_like.contracts.observer import Observer
+from neurst_like.training import feed
 from support import problems
 from support.problems import Problem
 
@@ -25,6 +29,7 @@ def case(*replicas):
 
 
 def run_all(backend, observer, folder):
+    importlib.import_module("support.feature_cases")
     results = {}
     for function, replicas in CASES:
         if backend.size in replicas:
@@ -42,9 +47,9 @@ def weights(result):
 
 
 class Spy(keras.callbacks.Callback):
-    """Keeps the optimizer, and the weights as the last step left them."""
+    """Keeps the optimizer, and the weights as the last epoch left them."""
 
-    def on_train_batch_end(self, batch, logs=None):
+    def on_epoch_end(self, epoch, logs=None):
         self.optimizer = self.model.optimizer
         self.seen = [listed(self.model.get_weights())]
 
@@ -125,7 +130,7 @@ def different_starts(backend, folder):
     synchronised, spy = weights(problem.train()), Spy()
     backend.sum_each = lambda vectors: vectors
     try:
-        problem.train(callbacks=[spy])
+        problem.train(callbacks=[spy], eval_steps=3)
     except TrainingError as error:
         return {"with": synchronised, "without": spy.seen[0], "error": str(error)}
     finally:
@@ -252,3 +257,10 @@ def chief_alone_sees_checkpoints(backend, folder):
     problem = Problem(problems.mlp, problems.ADAMW.data, lambda: keras.optimizers.Adam(0.05))
     problem.train(mine, train_steps=3)
     return {"weights": weights(problem.train(mine, train_steps=6)), "has_folder": mine.exists()}
+
+
+@case(2)
+def calls_of_unequal_length(backend, folder):
+    """One rank's input comes a step at a time, so it leaves the compiled loop more often."""
+    with mock.patch.object(feed, "_BLOCK_STEPS", 1 if backend.rank else 128):
+        return weights(dataclasses.replace(problems.WEIGHTED, steps=9).train())

@@ -62,6 +62,12 @@ class Problem:
         return model, optimizer
 
 
+def assert_close(found, expected, within=1e-5):
+    assert len(found) == len(expected)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=within, rtol=0)
+
+
 def random(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
@@ -96,6 +102,19 @@ class Tagger(keras.Model):
 
     def call(self, ids):
         return self.head(self.embedding(ids))
+
+
+def wide():
+    hidden = layers.Dense(40, "tanh")
+    return keras.Sequential([keras.Input((30,)), hidden, layers.Dense(20), layers.Dense(1)])
+
+
+def lookup():
+    """Its table is large enough to be sent as rows."""
+    table = layers.Embedding(20_000, 4, embeddings_initializer="zeros")
+    return keras.Sequential(
+        [keras.Input((3,), dtype="int32"), table, layers.Flatten(), layers.Dense(1)]
+    )
 
 
 def _conv():
@@ -135,6 +154,8 @@ _REGRESSION = (random(29, 3), random(29, 1, seed=1))
 
 WEIGHTED = Problem(mlp, (*_REGRESSION, np.abs(random(29, seed=2))), settings={"clip_norm": 1.0})
 ADAMW = Problem(mlp, _REGRESSION, _adamw)
+WIDE = Problem(wide, (random(29, 30), random(29, 1)), settings={"micro_batch_size": 3})
+LOOKUP = Problem(lookup, (integers(9, 29, 3) * 2000, random(29, 1)), _adamw, settings=_UNEVEN)
 TOKENS_1_AND_9 = Problem(
     Tagger,
     (integers(7, 2, 9), integers(3, 2, 9), _ONE_AND_NINE),

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from neurst_like import TrainingError
 from neurst_like.training.evaluation import Total
+from neurst_like.training.exact import ExactSum
 from neurst_like.training.layout import Layout, Segment
-from neurst_like.training.sums import ExactSum
 from support import problems
 from support.cases import Records
 from support.groups import groups, outcome
@@ -52,7 +52,7 @@ def exact_sum(shares):
             for values in share:
                 flat = LAYOUT.join([values[:3], values[3:]])
                 partial = summation.add(partial, summation.encode(flat, grid))
-            buffers.append(summation.seal(partial, replica, tf.zeros(2, tf.int64)))
+            buffers.append(tf.concat(summation.seal(partial, replica), 0))
         total = tf.add_n(buffers)
         reading = summation.read(total, grid)
         if reading.fits:

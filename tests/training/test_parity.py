@@ -1,5 +1,6 @@
 """Every backend against a plain reference, and the faults that this field keeps reporting."""
 
+import dataclasses
 import functools
 
 import keras
@@ -8,17 +9,12 @@ import pytest
 
 from support import cases, problems
 from support.groups import groups, outcome
+from support.problems import assert_close
 
 
 @functools.cache
 def reference(name):
     return getattr(problems, name).reference()
-
-
-def assert_close(found, expected):
-    assert len(found) == len(expected)
-    for ours, theirs in zip(found, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=0)
 
 
 def assert_all_match(found_by_process, name):
@@ -40,6 +36,13 @@ def test_ranks_that_start_apart_match_the_reference_only_with_the_all_reduce(bac
         with pytest.raises(AssertionError):
             assert_close(found["without"], expected)
         assert "drifted apart" in found["error"]
+
+
+@groups(2)
+def test_ranks_may_leave_the_compiled_loop_at_different_steps(backend, replicas):
+    expected = dataclasses.replace(problems.WEIGHTED, steps=9).reference()[0].get_weights()
+    for found in outcome(backend, replicas, "calls_of_unequal_length"):
+        assert_close(found, expected)
 
 
 @groups(2)
@@ -118,3 +121,18 @@ def test_three_and_three_adam_steps_are_six_when_only_the_chief_has_the_folder(b
     for rank, found in enumerate(outcome(backend, replicas, "chief_alone_sees_checkpoints")):
         assert_close(found["weights"], expected)
         assert found["has_folder"] == (rank == 0)
+
+
+@groups(2)
+def test_plateau_decay_and_early_stopping_act_at_one_step_everywhere(backend, replicas):
+    for step, rates in outcome(backend, replicas, "split_validation"):
+        assert step == 4
+        assert rates == pytest.approx([0.1, 0.1, 0.1, 0.05])
+
+
+@groups(2)
+def test_all_ranks_skip_a_step_that_overflows_on_one_and_keep_one_loss_scale(backend, replicas):
+    for dtype, weight, lines in outcome(backend, replicas, "overflow_on_rank_1"):
+        assert dtype == "float16"
+        assert lines == [[64, 0], [32, 1], [32, 0]]
+        assert weight == 0.75  # Two steps, each of which goes half of the way to 1.

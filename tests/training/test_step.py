@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from neurst_like import ConfigError, Source, TrainingError
+from neurst_like import ConfigError, Source, SupervisedTask, TrainingError
 from support import problems
 from support.cases import Records
 from support.problems import Problem
@@ -73,18 +73,18 @@ def test_the_model_never_sees_more_than_a_micro_batch():
     assert set(seen) == {4}
 
 
-def test_a_layer_may_branch_on_a_tensor():
-    class Branching(layers.Layer):
-        def compute_output_shape(self, shape):
-            return shape
-
-        def call(self, x):
-            if tf.reduce_sum(x * x) >= 0:
+def test_a_task_may_branch_on_a_tensor():
+    class Branching(SupervisedTask):
+        def prepare(self, batch, seed, training):
+            x, y = batch
+            if tf.reduce_sum(x * x) > 0:
                 x = x * 2
-            return x
+            return x, y, None
 
-    model = lambda: keras.Sequential([keras.Input((3,)), layers.Dense(1), Branching()])  # noqa: E731
-    assert_matches_reference(Problem(model, problems.ADAMW.data))
+    x, y = problems.ADAMW.data
+    trainer = problems.ADAMW.trainer()
+    trainer.task = Branching(problems.mlp, "mse", (x / 2, y))
+    assert trainer.train().weights_sha256 == problems.ADAMW.train().weights_sha256
 
 
 def test_a_looped_rnn_draws_its_recurrent_dropout_from_the_seed():

@@ -1,0 +1,19 @@
+"""`export`."""
+
+from absl import flags
+
+from neurst_like.cli import runs
+
+
+def define(values: flags.FlagValues) -> None:
+    runs.define(values)
+    about = "The SavedModel's folder or URL. By default, export/ in the run's folder."
+    flags.DEFINE_string("output", None, about, values)
+
+
+def run(values: flags.FlagValues, arguments: list[str]) -> int:
+    output = values.output or runs.inside(values, "export")
+    with runs.output(values, output) as path:
+        runs.call(values, "export", output=str(path))
+    print(f"Wrote {output}. Call it with tf.saved_model.load(...).serve(...).")
+    return 0

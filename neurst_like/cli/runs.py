@@ -1,0 +1,85 @@
+"""What the commands that use a trained run share."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from neurst_like.backends import registry
+from neurst_like.cli import options
+from neurst_like.config import files
+from neurst_like.console import Console
+from neurst_like.errors import ConfigError, suggest
+from neurst_like.launch.job import Job
+from neurst_like.launch.supervisor import launch
+from neurst_like.remote.folder import local_path
+from neurst_like.remote.mirror import fetched, is_url, published
+
+SPLITS = ("train", "validation", "test")
+
+
+def define(values: flags.FlagValues, weights: bool = True) -> None:
+    flags.DEFINE_string("model_dir", None, "The run's folder or URL.", values)
+    flags.DEFINE_multi_string("gin_file", [], "A gin file to use, not the run's config.gin", values)
+    flags.DEFINE_multi_string("gin_param", [], "A binding that overrides the config", values)
+    if weights:
+        about = "A .keras file or a checkpoint's folder. By default, the run's last weights."
+        flags.DEFINE_string("weights", None, about, values)
+
+
+def define_split(values: flags.FlagValues, default: str | None) -> None:
+    flags.DEFINE_string("split", default, f"One of {', '.join(SPLITS)}.", values)
+
+
+def check_split(split: str) -> None:
+    if split not in SPLITS:
+        raise ConfigError(f"--split must be one of {', '.join(SPLITS)}.{suggest(split, SPLITS)}")
+
+
+def inside(values: flags.FlagValues, name: str) -> str:
+    """A path in the run's folder, which must be there."""
+    if not values.model_dir:
+        raise ConfigError("Name a trained run with --model_dir.")
+    if not (is_url(values.model_dir) or local_path(values.model_dir).is_dir()):
+        raise ConfigError(f"{values.model_dir} is not a folder. Name a run's model_dir.")
+    return f"{values.model_dir.rstrip('/')}/{name}"
+
+
+@contextlib.contextmanager
+def output(values: flags.FlagValues, name: str) -> Iterator[Path]:
+    """Where to write what goes to `name` if all is well. On a cluster, only the chief does."""
+    if "backend" in values and not options.is_chief(values):
+        yield Path(name)
+    else:
+        with published(name) as path:
+            yield path
+
+
+def call(values: flags.FlagValues, function: str, newest: int | None = 1, **arguments: Any) -> Any:
+    """Calls a function of `config.uses` on the run, and returns this host's first result."""
+    inside(values, "")
+    if "backend" in values:
+        options.check_job(values)
+    with contextlib.ExitStack() as stack:
+        run = weights = stack.enter_context(fetched(values.model_dir, True, newest=newest))
+        if "weights" in values and values.weights:
+            weights = stack.enter_context(fetched(values.weights))
+        if not (values.gin_file or (run / "config.gin").is_file()):
+            raise ConfigError(f"{values.model_dir} is not a run: it has no config.gin.")
+        if not weights.exists():
+            raise ConfigError(f"There is nothing at {weights}.")
+        gin_files = values.gin_file or [str(run / "config.gin")]
+        config = files.read(gin_files, values.gin_param)
+        arguments |= {"files": gin_files, "params": values.gin_param}
+        arguments |= {"model_dir": str(run), "weights": str(weights)}
+        target = f"neurst_like.config.uses:{function}"
+        logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if "backend" in values:
+            exact = config.value("Trainer.exact") is True
+            job = options.job(values, target, logs, exact, arguments=arguments)
+        else:
+            job = Job(registry.REFERENCE, 1, target, logs, arguments)
+        return launch(job, stack.enter_context(contextlib.closing(Console())))[0]

@@ -1,0 +1,93 @@
+"""What a worker does for `evaluate`, `predict`, `export` and `average`."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from neurst_like.config import files as gin_files
+from neurst_like.config import load
+from neurst_like.config.targets import configured_trainer, warnings_to
+from neurst_like.contracts.backend import Backend
+from neurst_like.contracts.observer import Observer
+from neurst_like.contracts.task import Task
+from neurst_like.errors import ConfigError
+from neurst_like.reports import predictions as tables
+from neurst_like.training import assets, settings, trained
+from neurst_like.training.datasets import as_data
+from neurst_like.training.model import GradAccumModel
+from neurst_like.training.predictions import predictions
+from neurst_like.training.validation import Validation
+
+
+def evaluate(backend: Backend, observer: Observer, split: str, **run: Any) -> dict[str, Any]:
+    with _opened(backend, observer, **run) as (chosen, task, model):
+        rows = functools.partial(settings.rows_at_once, chosen)
+        if not (results := Validation(task, model, rows, observer, split)()):
+            raise ConfigError(f"The task has no {split} data. Choose another --split.")
+        return results
+
+
+def predict(
+    backend: Backend, observer: Observer, split: str, path: str | None, output: str, **run: Any
+) -> int:
+    with _opened(backend, observer, **run) as (chosen, task, model):
+        if path is None:
+            data = trained.split_data(task, split, model.model)
+        else:
+            data = as_data(task.inputs(path), "input", model.model)
+        rows = settings.rows_at_once(chosen, data)
+        batches = predictions(task, model.model, data, rows, backend, observer)
+        if backend.is_chief:
+            return tables.write(batches, Path(output))
+        collections.deque(batches, maxlen=0)
+        return 0
+
+
+def export(backend: Backend, observer: Observer, output: str, **run: Any) -> None:
+    with _opened(backend, observer, **run) as (_, task, model):
+        if (serve := task.serving(model.model)) is None:
+            model.model.export(output, verbose=False)
+        else:
+            archive = keras.export.ExportArchive()
+            archive.track(model.model)
+            archive.add_endpoint("serve", _as_function(serve))
+            archive.write_out(output, verbose=False)
+        assets.write(task.assets(), Path(output))
+
+
+def average(
+    backend: Backend, observer: Observer, count: int, best: bool, output: str, **run: Any
+) -> list[int]:
+    steps, means = trained.averaged(Path(run["model_dir"]), count, best)
+    with _opened(backend, observer, **run) as (_, _, model):
+        pairs = zip(means, model.model.weights, strict=True)
+        model.model.set_weights([mean.astype(weight.numpy().dtype) for mean, weight in pairs])
+        model.model.save(output)
+    return steps
+
+
+def _as_function(serve: Any) -> Any:
+    if not getattr(serve, "input_signature", None):
+        raise ConfigError("A task's `serving` must return a tf.function with an input signature.")
+    serve.get_concrete_function()
+    return serve
+
+
+@contextlib.contextmanager
+def _opened(
+    backend: Backend,
+    observer: Observer,
+    files: list[str],
+    params: list[str],
+    model_dir: str,
+    weights: str,
+) -> Iterator[tuple[settings.Settings, Task, GradAccumModel]]:
+    with warnings_to(observer):
+        chosen = configured_trainer(backend, gin_files.read(files, params))
+        with load.plain_errors(), settings.in_precision(chosen.precision):
+            yield chosen, *trained.opened(chosen, Path(model_dir), Path(weights), backend, observer)

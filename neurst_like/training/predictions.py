@@ -1,0 +1,90 @@
+"""Runs a task's `predict` over all the data, shared among processes and gathered in order."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from neurst_like.checkpoints import format
+from neurst_like.contracts.backend import Backend
+from neurst_like.contracts.observer import Observer
+from neurst_like.contracts.task import Task
+from neurst_like.data.batches import rows_of
+from neurst_like.data.source import Batch, Source
+from neurst_like.data.stream import Stream
+from neurst_like.errors import ConfigError
+from neurst_like.training.datasets import one_pass
+
+Columns = Mapping[str, Sequence[Any]]
+
+_BATCHES_A_ROUND = 8
+
+
+def predictions(
+    task: Task,
+    model: keras.Model,
+    data: Source | Stream,
+    rows: int,
+    backend: Backend,
+    observer: Observer,
+) -> Iterator[Columns]:
+    """A collective: yields every batch's columns, on every process."""
+    batches = one_pass(data, rows, backend.topology.rank, backend.topology.processes)
+    while True:
+        mine = []
+        for batch in itertools.islice(batches, _BATCHES_A_ROUND):
+            mine.append(_checked(task, task.predict(model, batch), batch))
+            observer.tick()
+        shares = [_unpacked(payload) for payload in backend.exchange(_packed(mine))]
+        for turn in itertools.zip_longest(*shares):
+            yield from (columns for columns in turn if columns is not None)
+        if len(shares[-1]) < _BATCHES_A_ROUND:
+            return
+
+
+def joined(batches: Iterator[Columns]) -> dict[str, list[Any]]:
+    whole: dict[str, list[Any]] = {}
+    for columns in batches:
+        for name, column in columns.items():
+            whole.setdefault(name, []).extend(column)
+    return whole
+
+
+def _checked(task: Task, columns: Columns, batch: Batch) -> Columns:
+    for name, column in columns.items():
+        if len(column) != rows_of(batch):
+            raise ConfigError(
+                f"{type(task).__name__}.predict gave {len(column)} rows of '{name}' for "
+                f"{rows_of(batch)} examples."
+            )
+    return columns
+
+
+def _packed(batches: Sequence[Columns]) -> bytes:
+    """Numbers travel as arrays, and anything else as JSON."""
+    arrays: dict[str, np.ndarray] = {}
+    listed = []
+    for number, columns in enumerate(batches):
+        entry: dict[str, Any] = dict.fromkeys(columns)
+        for name, column in columns.items():
+            if isinstance(column, np.ndarray) and column.dtype.kind in "biufV":
+                arrays[f"{number}/{name}"] = column
+            else:
+                entry[name] = [_plain(row) for row in column]
+        listed.append(entry)
+    return format.to_bytes(format.Checkpoint(0, {"batches": listed}, arrays))
+
+
+def _unpacked(payload: bytes) -> list[Columns]:
+    found = format.from_bytes(payload)
+    return [
+        {name: found.arrays.get(f"{number}/{name}", rows) for name, rows in entry.items()}
+        for number, entry in enumerate(found.facts["batches"])
+    ]
+
+
+def _plain(row: Any) -> Any:
+    row = row.tolist() if isinstance(row, np.ndarray | np.generic) else row
+    return row.decode(errors="replace") if isinstance(row, bytes) else row

@@ -1,0 +1,206 @@
+"""`Trainer`'s settings, and what follows from them before any step is traced."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from neurst_like.checkpoints import store
+from neurst_like.contracts.backend import Backend
+from neurst_like.contracts.observer import Observer
+from neurst_like.contracts.task import Task
+from neurst_like.data.batches import Batches, SourceBatches
+from neurst_like.data.buckets import TokenBatches
+from neurst_like.data.cut import Cut
+from neurst_like.data.source import Source
+from neurst_like.data.stream import Stream
+from neurst_like.errors import ConfigError, require_kind, require_positive, suggest
+from neurst_like.training import callbacks as hooks
+from neurst_like.training.compression import Compression
+from neurst_like.training.datasets import as_data
+from neurst_like.training.loop import Cadence
+from neurst_like.training.monitors import KeepBest
+from neurst_like.training.options import StepOptions
+from neurst_like.training.pruning import Pruning
+from neurst_like.training.weights import WarmStart
+from neurst_like.training.xla import layers_of
+
+_EVAL_STEPS = 1000
+_PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
+_COUNTS = (
+    "global_batch_size",
+    "length_buckets",
+    "summary_steps",
+    "checkpoint_steps",
+    "keep_checkpoints",
+)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Settings:
+    """docs/configuration.md describes each."""
+
+    task: Task | None = dataclasses.field(default=None, kw_only=False)
+    optimizer: keras.Optimizer | str = "adam"
+    global_batch_size: int = 32
+    micro_batch_size: int | None = None
+    micro_batch_tokens: int | None = None
+    length_buckets: int = 4
+    update_cycle: int | None = None
+    train_steps: int | None = None
+    train_epochs: float | None = None
+    seed: int = 0
+    exact: bool = False
+    clip_norm: float | None = None
+    clip_value: float | None = None
+    freeze_variables: str | None = None
+    class_weight: Mapping[int, float] | Sequence[float] | None = None
+    precision: str | None = None
+    warm_start: WarmStart | None = None
+    pruning: Pruning | None = None
+    compression: Compression | None = None
+    bucket_megabytes: float = StepOptions.bucket_megabytes
+    jit_compile: bool | str = "auto"
+    summary_steps: int = 100
+    eval_steps: int | None = None
+    checkpoint_steps: int = 1000
+    keep_checkpoints: int = store.KEEP
+    keep_best: KeepBest | None = None
+    histograms: bool = False
+    trace_steps: tuple[int, int] | None = None
+    callbacks: Sequence[keras.callbacks.Callback] = ()
+    trackers: Sequence[Observer] = ()
+
+
+def checked_task(settings: Settings) -> Task:
+    """Refuses any setting that can be judged before the model takes its time to build."""
+    s = settings
+    require_positive(True, **{name: getattr(s, name) or 0 for name in _COUNTS})
+    require_positive(True, train_steps=s.train_steps, eval_steps=s.eval_steps)
+    require_positive(True, micro_batch_tokens=s.micro_batch_tokens)
+    require_positive(False, train_epochs=s.train_epochs)
+    if (s.train_steps is None) == (s.train_epochs is None):
+        raise ConfigError(
+            "Set one of Trainer.train_steps and Trainer.train_epochs, and the other to None."
+        )
+    if s.micro_batch_tokens and (s.micro_batch_size or not s.update_cycle):
+        raise ConfigError(
+            "With micro_batch_tokens, a step is update_cycle micro-batches of that many tokens. "
+            "Set update_cycle, and leave micro_batch_size at None."
+        )
+    if s.precision not in (None, *_PRECISIONS):
+        hint = suggest(str(s.precision), _PRECISIONS)
+        raise ConfigError(f"precision must be one of {', '.join(_PRECISIONS)}.{hint}")
+    require_kind("warm_start", s.warm_start, WarmStart)
+    require_kind("keep_best", s.keep_best, KeepBest)
+    for tracker in s.trackers if isinstance(s.trackers, list | tuple) else [[s.trackers]]:
+        require_kind("An item of the list `trackers`", tracker, Observer, "MLflow")
+    StepOptions(**step_options(s))
+    hooks.check(s.callbacks)
+    if not isinstance(s.task, Task):
+        raise ConfigError(
+            f"Trainer.task must be a Task, not {s.task!r}. "
+            "In gin, write Trainer.task = @SupervisedTask(), with the brackets."
+        )
+    return s.task
+
+
+def step_options(settings: Settings) -> dict[str, Any]:
+    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(StepOptions)}
+
+
+@contextlib.contextmanager
+def in_precision(precision: str | None) -> Iterator[None]:
+    """Layers take Keras's global policy when they are made, which may be at their first call."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(precision or before)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+def built_model(settings: Settings, task: Task, backend: Backend) -> keras.Model:
+    keras.utils.set_random_seed(settings.seed)
+    with backend.scope():
+        model = task.build_model()
+    if not isinstance(model, keras.Model):
+        raise ConfigError(f"The task built {model!r}, which is not a keras.Model.")
+    policies = {layer.dtype_policy.name for layer in layers_of(model)}
+    if settings.precision and settings.precision not in policies:
+        raise ConfigError(
+            f"precision is '{settings.precision}', but every layer has a dtype of its own, as "
+            "those of a loaded model do. Build the model anew, and use Trainer.warm_start."
+        )
+    return model
+
+
+def fresh_optimizer(optimizer: keras.Optimizer | str) -> keras.Optimizer:
+    if isinstance(optimizer, keras.Optimizer):
+        # One that has been used is bound to another model's variables.
+        return type(optimizer).from_config(optimizer.get_config()) if optimizer.built else optimizer
+    try:
+        if isinstance(optimizer, str):
+            return keras.optimizers.get(optimizer)
+        hint = " In gin, write @keras.optimizers.Adam(), with the brackets."
+    except ValueError:
+        hint = suggest(optimizer, dir(keras.optimizers))
+    raise ConfigError(f"Trainer.optimizer = {optimizer!r} is not a Keras optimizer.{hint}")
+
+
+def training_batches(
+    settings: Settings, task: Task, model: keras.Model, replicas: int, observer: Observer
+) -> Batches:
+    s, data = settings, as_data(task.data("train"), "train", model)
+    batches: Batches
+    if s.micro_batch_tokens and s.update_cycle:
+        batches = TokenBatches(data, s.micro_batch_tokens, s.update_cycle, s.length_buckets, s.seed)
+    else:
+        cut = Cut.whole(s.global_batch_size, s.micro_batch_size, s.update_cycle, replicas)
+        if isinstance(data, Source):
+            batches = SourceBatches(data, cut, s.seed)
+        else:
+            batches = data.batches(cut, s.seed)
+    if batches.count < replicas:
+        observer.warn(
+            f"A step has {batches.count} micro-batch(es) for {replicas} replicas, so some "
+            "replicas will be idle. Make more and smaller micro-batches to use them all."
+        )
+    return batches
+
+
+def rows_at_once(settings: Settings, data: Source | Stream) -> int:
+    """The size of a batch to evaluate or predict on. No replica count changes it."""
+    lengths = getattr(data, "lengths", None)
+    if settings.micro_batch_tokens and lengths is not None:
+        return max(1, int(settings.micro_batch_tokens // max(1, lengths.mean())))
+    whole = settings.global_batch_size
+    return settings.micro_batch_size or max(1, whole // (settings.update_cycle or 1))
+
+
+def cadence(settings: Settings, batches: Batches) -> Cadence:
+    s = settings
+    last_step = s.train_steps or max(1, batches.steps_in(s.train_epochs or 0))
+    eval_steps = s.eval_steps or (batches.steps_in(1) if s.train_epochs else _EVAL_STEPS)
+    return Cadence(last_step, s.summary_steps, eval_steps, s.checkpoint_steps)
+
+
+def hyperparameters(settings: Settings, optimizer: keras.Optimizer) -> dict[str, Any]:
+    """The plain settings, and the optimizer's, in one flat dict."""
+
+    def flat(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, dict):
+            for key, item in value.get("config", value).items():
+                yield from flat(f"{prefix}.{key}".lstrip("."), item)
+        elif isinstance(value, bool | int | float | str):
+            yield prefix, value
+
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    try:
+        config = inner.get_config()
+    except NotImplementedError:  # A schedule of the user's own need not describe itself.
+        config = {}
+    names = {"task": type(settings.task).__name__, "optimizer": type(inner).__name__}
+    return dict(flat("", vars(settings) | names)) | dict(flat("optimizer", config))
