@@ -67,11 +67,15 @@ class Layout:
                 pieces.append(tf.zeros([padding], self.dtype))
         return tf.concat(pieces, 0) if len(pieces) > 1 else pieces[0]
 
-    def split(self, flat: tf.Tensor) -> list[tf.Tensor]:
-        """Undoes `join`. `flat` may have more at its end."""
+    def pieces(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        """The vector of each segment. `flat` may have more at its end."""
         sizes = [n for s in self.segments for n in (s.size, -s.size % ALIGNMENT)]
-        pieces = tf.split(flat, [*sizes, flat.shape[0] - self.size])[::2]
-        return [tf.reshape(piece, s.shape) for s, piece in zip(self.segments, pieces, strict=False)]
+        return tf.split(flat, np.array([*sizes, flat.shape[0] - self.size]))[:-1:2]
+
+    def split(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        """Undoes `join`."""
+        pairs = zip(self.segments, self.pieces(flat), strict=True)
+        return [tf.reshape(piece, segment.shape) for segment, piece in pairs]
 
     def parts(self, flat: tf.Tensor | np.ndarray, kind: Kind) -> list[tuple[Segment, tf.Tensor]]:
         """The segments of one kind, each with its value in a tensor or an array."""

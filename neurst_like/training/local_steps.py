@@ -56,11 +56,9 @@ class _KeptSum(FloatSum):
         def mean(local: int, partial: Partial) -> tf.Tensor:
             return partial[0] * tf.math.reciprocal_no_nan(exchange.local_weight(local))
 
-        def sums(_: int, flat: tf.Tensor) -> tf.Tensor:
-            return tf.stack([tf.reduce_sum(part) for part in self.layout.split(flat)])
-
         means = exchange.each(mean, partials)
-        return list(zip(means, exchange.sum(exchange.each(sums, means)), strict=True))
+        checks = exchange.sum(exchange.each(lambda _, flat: self.sum_of_each(flat), means))
+        return list(zip(means, checks, strict=True))
 
     def read(self, total: Total, grid: tf.Tensor) -> Reading:
         return Reading(all_finite(total[1]))

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from neurst_like.contracts.backend import Backend
 from neurst_like.training.addon import Addon
-from neurst_like.training.layout import ALIGNMENT, Layout, Segment
+from neurst_like.training.layout import Layout, Segment
 
 Partial = tuple[tf.Tensor, ...]
 Total = Any
@@ -174,11 +174,10 @@ class FloatSum(BucketSum):
         return buffer
 
     def not_finite(self, total: Total) -> tf.Tensor:
-        rows = tf.reshape(self.decode(total, None)[: self.layout.size], [-1, ALIGNMENT])
-        sums = tf.reduce_sum(rows, 1)
-        return ~tf.math.is_finite(
-            tf.math.unsorted_segment_sum(sums, self.layout.row_owners, len(self.segments))
-        )
+        return ~tf.math.is_finite(self.sum_of_each(self.decode(total, None)))
+
+    def sum_of_each(self, flat: tf.Tensor) -> tf.Tensor:
+        return tf.stack([tf.reduce_sum(piece) for piece in self.layout.pieces(flat)])
 
 
 def all_finite(tensor: tf.Tensor) -> tf.Tensor:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from neurst_like.errors import ConfigError
 from neurst_like.remote.mirror import fetched
 from neurst_like.training import outputs
 from neurst_like.training.patterns import listed, selected
+from neurst_like.training.xla import layers_of
 
 Named = list[tuple[str, np.ndarray]]
 
@@ -96,10 +98,10 @@ class WarmStart:
         chosen = selected(paths, self.include, self.exclude, "WarmStart")
         found = read(self.path, observer)
         offered: dict[str, Named] = collections.defaultdict(list)  # Layers may share a name.
-        for key, entry in zip(_keys([path for path, _ in found]), found, strict=True):
+        for key, entry in zip(_keys([path for path, _ in found], model), found, strict=True):
             offered[key].append(entry)
         fates = collections.defaultdict(list)
-        for index, (key, weight) in enumerate(zip(_keys(paths), model.weights, strict=True)):
+        for index, (key, weight) in enumerate(zip(_keys(paths, model), model.weights, strict=True)):
             array = offered[key].pop(0)[1] if offered[key] else None
             if index not in chosen:
                 fate = "left out by the patterns"
@@ -124,9 +126,20 @@ class WarmStart:
         observer.notice("\n".join([f"Warm start from {self.path}:", *lines]))
 
 
-def _keys(paths: Sequence[str]) -> list[str]:
-    """Keras puts a model's name before the paths of some models, and not of others."""
-    named = len({path.split("/")[0] for path in paths}) == 1 and all(
-        p.count("/") > 1 for p in paths
-    )
-    return [path.split("/", 1)[1] if named else path for path in paths]
+def _keys(paths: Sequence[str], model: keras.Model) -> list[str]:
+    """Paths without what Keras adds by itself: a model's name, and a process-wide layer count."""
+    parts = [path.split("/") for path in paths]
+    if len({names[0] for names in parts}) == 1 and min(map(len, parts)) > 2:
+        parts = [names[1:] for names in parts]
+    kinds = {type(layer).__name__.lower() for layer in layers_of(model)}
+    seen: dict[str, list[str]] = collections.defaultdict(list)
+
+    def renumbered(name: str) -> str:
+        kind = re.sub(r"_\d+$", "", name).replace("_", "")
+        if kind not in kinds:
+            return name
+        if name not in seen[kind]:
+            seen[kind].append(name)
+        return f"{kind}#{seen[kind].index(name)}"
+
+    return ["/".join(map(renumbered, names)) for names in parts]

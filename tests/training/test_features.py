@@ -148,7 +148,7 @@ def test_training_stops_at_a_target_and_trackers_hear_of_it_all(tmp_path):
         ({"callbacks": [keras.callbacks.ReduceLROnPlateau()]}, "follows a schedule"),
         ({"keep_best": KeepBest(monitor="val_auc")}, "does not measure"),
         ({"keep_best": 3}, r"@KeepBest\(\)"),
-        ({"precision": "float16"}, "Did you mean 'mixed_float16'"),
+        ({"precision": "float16"}, "one of float32, mixed_float16"),
         ({"class_weight": {7: 2.0}}, "names class 7"),
         ({"pruning": Pruning(include="conv")}, "matches no variable"),
         ({"warm_start": WarmStart("absent")}, "absent is not a .keras file"),
