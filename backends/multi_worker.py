@@ -30,6 +30,14 @@ class MultiWorkerMirrored(Backend):
         super().__init__(topology)
 
     def sum(self, vector: tf.Tensor) -> tf.Tensor:
+        # The engine pairs collectives by the call of the graph and by the iteration of any loop,
+        # and hangs when ranks cut a loop of steps into different calls. So the key is fixed, and
+        # the collective is kept out of the loop's frame.
+        private.key_collectives_by_trace()
+        apart = {"_noinline": True}
+        return tf.function(self._sum, autograph=False, experimental_attributes=apart)(vector)
+
+    def _sum(self, vector: tf.Tensor) -> tf.Tensor:
         def on_replica() -> tf.Tensor:
             # The strategy needs a tensor that names its device, which `identity` gives it here.
             return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(vector))

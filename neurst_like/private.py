@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import masking
 from keras.src.losses import loss as keras_loss
-from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.distribute import cross_device_utils, distribute_lib
 from tensorflow.python.eager import context
 
 
@@ -77,6 +77,11 @@ def unscaled_losses() -> contextlib.AbstractContextManager[None]:
 def skip_optimizer_sum(optimizer: keras.Optimizer) -> None:
     """Stops `optimizer` from summing, over a strategy's replicas, gradients already reduced."""
     getattr(optimizer, "inner_optimizer", optimizer)._all_reduce_sum_gradients = list
+
+
+def key_collectives_by_trace() -> None:
+    """Has MultiWorkerMirrored key a collective once, and not anew at each call of its graph."""
+    cross_device_utils.CollectiveReplicaLauncher._prefer_unique_instance_key = False
 
 
 def configure_coordination(workers: int, timeout_seconds: int) -> None:

@@ -39,22 +39,11 @@ class Exchange:
             return vectors
         whole, rest = divmod(vectors[0].shape[0], _LONGEST_SUM)
         if whole < 2:
-            return self._sum_each(vectors)
+            return self.backend.sum_each(vectors)
         sizes = [_LONGEST_SUM] * (whole - 1) + [_LONGEST_SUM + rest]
         pieces = self.each(lambda _, vector: tf.split(vector, sizes), vectors)
-        sums = [self._sum_each(piece) for piece in zip(*pieces, strict=True)]
+        sums = [self.backend.sum_each(piece) for piece in zip(*pieces, strict=True)]
         return self.each(lambda _, *parts: tf.concat(parts, 0), *sums)
-
-    def _sum_each(self, vectors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-        if self.backend.topology.processes == 1:
-            return self.backend.sum_each(vectors)
-        # Ranks leave the loop of steps at different places, and an engine may pair collectives by
-        # the loop's iteration. A call that is not inlined is outside the loop.
-        attributes = {"_noinline": True}
-        call = tf.function(
-            self.backend.sum_each, autograph=False, experimental_attributes=attributes
-        )
-        return call(list(vectors))
 
 
 class Reading(NamedTuple):
