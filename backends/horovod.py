@@ -1,5 +1,6 @@
-"""Horovod's all-reduce over Gloo. None of its Keras wrappers is used: they don't synchronise."""
+"""Horovod's all-reduce over Gloo or MPI. Its Keras wrappers are not used: they don't sync."""
 
+import contextlib
 import os
 import socket
 import threading
@@ -12,6 +13,7 @@ from horovod.runner.gloo_run import create_run_env_vars, create_slot_env_vars
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
 from neurst_like.backends import devices
+from neurst_like.cluster import pmi
 from neurst_like.cluster.ports import wait_until_listening
 from neurst_like.cluster.topology import Topology, split_address
 from neurst_like.contracts.backend import Backend
@@ -27,6 +29,7 @@ class Horovod(Backend):
         if os.environ.setdefault("HOROVOD_WAKE_ON_WORK", "1") == "1":
             os.environ.setdefault("HOROVOD_CYCLE_TIME", "100")
         engine.init()
+        require_same_job(topology)
         super().__init__(topology)
 
     def sum(self, vector: tf.Tensor) -> tf.Tensor:
@@ -40,12 +43,19 @@ class Horovod(Backend):
 
 def rendezvous(topology: Topology) -> None:
     """Does for this process what `horovodrun` would, with rank 0 as the meeting point."""
+    os.environ["HOROVOD_STALL_CHECK_DISABLE"] = "1"
+    wanted = _wants_mpi(topology)
+    if wanted and topology.restarts:  # MPI starts only once under one mpirun, so Gloo goes on.
+        _finalize_for_predecessor()
+    elif wanted:
+        os.environ.update(HOROVOD_CONTROLLER="mpi", HOROVOD_CPU_OPERATIONS="mpi")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", _interface(topology.host))
+        return
     slots = _slots(topology)
     host, port = split_address(topology.coordinator)
     os.environ.update(create_slot_env_vars(slots[topology.rank]))
     os.environ.update(create_run_env_vars(host, [_interface(topology.host)], str(port)))
     os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(ENGINE_TIMEOUT_SECONDS)
-    os.environ["HOROVOD_STALL_CHECK_DISABLE"] = "1"
     if topology.rank == 0:
         # Not Horovod's RendezvousServer, which listens on every interface.
         server = RendezvousHTTPServer((topology.host, port), RendezvousHandler, False)
@@ -53,6 +63,35 @@ def rendezvous(topology: Topology) -> None:
         threading.Thread(target=server.serve_forever, daemon=True).start()
     # Horovod gives up on a rendezvous that is not there within two seconds.
     wait_until_listening(topology.coordinator)
+
+
+def require_same_job(topology: Topology) -> None:
+    """Under another MPI's `mpirun`, each process becomes a job of one, without a word."""
+    if (engine.rank(), engine.size()) != (topology.rank, topology.processes):
+        raise ConfigError(
+            f"This is rank {topology.rank} of {topology.processes}, but to Horovod it is rank "
+            f"{engine.rank()} of {engine.size()}. Start it with the mpirun of the MPI that Horovod "
+            "was built with, run `python -m neurst_like install horovod --mpi` again with this "
+            "one, or set HOROVOD_CONTROLLER=gloo."
+        )
+
+
+def _finalize_for_predecessor() -> None:
+    """Open MPI fails a job whose rank never finalized. Any PMIx session that ends mends that."""
+    if "PMIX_NAMESPACE" in os.environ:
+        with contextlib.suppress(ConfigError):  # It costs only mpirun's exit status.
+            pmi.first_host()
+
+
+def _wants_mpi(topology: Topology) -> bool:
+    possible = topology.launcher == "mpi" and bool(engine.mpi_built())
+    asked = os.environ.get("HOROVOD_CONTROLLER", "").lower()
+    if asked == "mpi" and not possible:
+        raise ConfigError(
+            "HOROVOD_CONTROLLER=mpi needs mpirun, and `python -m neurst_like install horovod "
+            "--mpi`. Unset it to use Gloo."
+        )
+    return possible and asked != "gloo"
 
 
 def _slots(topology: Topology) -> list[SlotInfo]:

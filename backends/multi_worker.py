@@ -1,5 +1,7 @@
 """`tf.distribute.MultiWorkerMirroredStrategy`, for its collectives."""
 
+import os
+
 import tensorflow as tf
 
 from neurst_like import private
@@ -7,6 +9,9 @@ from neurst_like.backends import devices
 from neurst_like.cluster.topology import Topology
 from neurst_like.contracts.backend import Backend
 from neurst_like.contracts.engine import ENGINE_TIMEOUT_SECONDS
+from neurst_like.errors import ConfigError
+
+_COLLECTIVES = "NEURST_LIKE_COLLECTIVES"
 
 
 class MultiWorkerMirrored(Backend):
@@ -18,6 +23,7 @@ class MultiWorkerMirrored(Backend):
 
     def __init__(self, topology: Topology) -> None:
         devices.use_one_device(topology)
+        options = communication_options()
         private.configure_coordination(topology.processes, ENGINE_TIMEOUT_SECONDS)
         cluster = tf.distribute.cluster_resolver.SimpleClusterResolver(
             tf.train.ClusterSpec({"worker": list(topology.addresses)}),
@@ -26,7 +32,7 @@ class MultiWorkerMirrored(Backend):
             num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
             rpc_layer="grpc",
         )
-        self._strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster)
+        self._strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster, options)
         super().__init__(topology)
 
     def sum(self, vector: tf.Tensor) -> tf.Tensor:
@@ -43,3 +49,14 @@ class MultiWorkerMirrored(Backend):
             return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(vector))
 
         return self._strategy.experimental_local_results(self._strategy.run(on_replica))[0]
+
+
+def communication_options() -> tf.distribute.experimental.CommunicationOptions:
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    choices = {kind.name.lower(): kind for kind in kinds}
+    name = os.environ.get(_COLLECTIVES) or "auto"
+    if (kind := choices.get(name.lower())) is None:
+        raise ConfigError(f"{_COLLECTIVES} must be one of {', '.join(choices)}, not '{name}'.")
+    if kind is kinds.NCCL and not tf.config.get_visible_devices("GPU"):
+        raise ConfigError(f"{_COLLECTIVES}={name} needs a GPU, and this worker has none. Unset it.")
+    return tf.distribute.experimental.CommunicationOptions(implementation=kind)

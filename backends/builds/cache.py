@@ -12,20 +12,13 @@ from neurst_like.backends.builds.environment import Build
 from neurst_like.backends.builds.log import Log
 from neurst_like.backends.builds.recipe import Recipe
 from neurst_like.backends.builds.wheel import build_wheel, require_compiler
+from neurst_like.cache import cache_root
 from neurst_like.errors import ConfigError
-
-
-def cache_root() -> Path:
-    if chosen := os.environ.get("NEURST_LIKE_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return (
-        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "neurst-like"
-    )
 
 
 def open_entry(recipe: Recipe, build: Build) -> tuple[Path, Path]:
     """Returns the build's folder in the cache, and a new log file inside it."""
-    entry = cache_root() / "engines" / f"{recipe.engine}-{build.digest}"
+    entry = cache_root().absolute() / "engines" / f"{recipe.engine}-{build.key}"
     try:
         entry.mkdir(parents=True, exist_ok=True)
         handle, log = tempfile.mkstemp(".log", "install-", entry)

@@ -12,7 +12,7 @@ from neurst_like.backends.builds.recipe import Recipe
 from neurst_like.errors import ConfigError
 
 _TENSORFLOW_DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tf-nightly")
-_LABEL = re.compile(r"\+tf(?P<tensorflow>.+)\.neurst(?P<digest>[0-9a-f]+)$")
+_LABEL = re.compile(r"\+tf(?P<tensorflow>.+)\.neurst(?P<key>[0-9a-f]+(\.\w+)*)$")
 _CHECKED = "NEURST_LIKE_CHECKED"
 
 
@@ -22,10 +22,15 @@ class Build:
 
     tensorflow: str
     digest: str
+    variant: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return ".".join([self.digest, *self.variant])
 
     @property
     def label(self) -> str:
-        return f"tf{self.tensorflow}.neurst{self.digest}"
+        return f"tf{self.tensorflow}.neurst{self.key}"
 
 
 def site_packages() -> Path:
@@ -36,9 +41,8 @@ def wanted_build(recipe: Recipe) -> Build:
     tensorflow = _tensorflow_version()
     abi = sysconfig.get_config_var("SOABI")
     # The C library counts because one home folder often serves several operating systems.
-    return Build(
-        tensorflow, recipe.digest(tensorflow, abi, platform.machine(), *platform.libc_ver())
-    )
+    digest = recipe.digest(tensorflow, abi, platform.machine(), *platform.libc_ver())
+    return Build(tensorflow, digest, recipe.variant)
 
 
 def installed_version(distribution: str) -> str | None:
@@ -52,7 +56,10 @@ def installed_version(distribution: str) -> str | None:
 def installed_build(recipe: Recipe) -> Build | None:
     """Returns None if the engine is missing, or is not a build of ours."""
     match = _LABEL.search(installed_version(recipe.distribution) or "")
-    return Build(match["tensorflow"], match["digest"]) if match else None
+    if not match:
+        return None
+    digest, *variant = match["key"].split(".")
+    return Build(match["tensorflow"], digest, tuple(variant))
 
 
 def is_checked(recipe: Recipe) -> bool:

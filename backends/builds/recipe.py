@@ -42,7 +42,10 @@ class Recipe:
 
     `commands` run in the unpacked release and must leave one wheel in its `dist` folder, with
     `{label}` as the local part of its version. They and the values of `environment` may name
-    `{python}`, `{jobs}` and `{label}`.
+    `{python}`, `{jobs}`, `{label}` and `{tools}`, the folder that `tools` are installed in.
+
+    `variant` and `found` are left out of the digest, so that a machine that only runs a build
+    need not have what it was built with.
     """
 
     engine: str  # Also the release's name on the package index.
@@ -54,6 +57,9 @@ class Recipe:
     files: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # Ours, by place in it.
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
     tools: tuple[str, ...] = BUILD_TOOLS
+    variant: tuple[str, ...] = ()  # Words that tell this build from the plain one, for the label.
+    found: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Paths, by variable.
+    flags: tuple[str, ...] = ()  # Those with which `install` makes it.
 
     def digest(self, *target: str) -> str:
         """A hash of all that shapes the wheel when it is built for `target`, and nothing else."""

@@ -27,7 +27,8 @@ def build_wheel(recipe: Recipe, label: str, work: Path, log: Log) -> Path:
         (source / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, source / place)
 
-    values = {"python": sys.executable, "jobs": _jobs(), "label": label}
+    values = {"python": sys.executable, "jobs": _jobs(), "label": label, "tools": work / "tools"}
+    env |= recipe.found
     env |= {name: value.format(**values) for name, value in recipe.environment.items()}
     for number, command in enumerate(recipe.commands, 1):
         step = f", step {number} of {len(recipe.commands)}" if len(recipe.commands) > 1 else ""

@@ -1,6 +1,7 @@
 """`install`."""
 
 import functools
+from pathlib import Path
 
 from absl import flags
 
@@ -12,16 +13,28 @@ ARGUMENTS = f"{'|'.join(builds.ENGINES)} ..."
 
 
 def define(values: flags.FlagValues) -> None:
-    """It has no flags."""
+    for option, text in builds.OPTIONS.items():
+        kept = f"A later install keeps it, unless it is given --no{option}."
+        flags.DEFINE_bool(option, None, f"{text} {kept}", values)
+    flags.DEFINE_string(
+        "wheel_dir",
+        None,
+        "Install nothing, and write wheels here, for an image or a machine without a network.",
+        values,
+    )
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     if not arguments:
         raise ConfigError(f"Name an engine to install: {' or '.join(builds.ENGINES)}.")
+    options = {name: values[name].value for name in builds.OPTIONS if values[name].present}
+    builds.require_options(arguments, options)
     say = functools.partial(print, flush=True)
     for engine in arguments:
         if engine in registry.names() and engine not in builds.ENGINES:
             say(f"{engine} needs no build.")
+        elif values.wheel_dir is not None:
+            builds.write_wheels(engine, options, Path(values.wheel_dir), say)
         else:
-            builds.install(engine, check=functools.partial(probe, engine), say=say)
+            builds.install(engine, options, check=functools.partial(probe, engine), say=say)
     return 0

@@ -141,6 +141,18 @@ def test_a_build_for_something_else_is_reported_and_replaced(env):
     assert len(list(env.site.glob("toy-*.dist-info"))) == 1
 
 
+def test_written_wheels_serve_a_machine_with_no_index_or_cache(env):
+    status, output = finish(env.start("wheels"))
+    assert status == 0
+    assert env.toy_files() == []
+
+    shutil.rmtree(env.root / "cache")
+    _, *advice = output.splitlines()[-1].split()
+    subprocess.run([env.python, *advice], check=True)
+    assert (env.site / "toy.py").read_text() == "ANSWER = 42\n"
+    assert env.problem() == "None"
+
+
 def test_a_release_with_the_wrong_hash_never_runs(env):
     status, output = env.install(PIN="0" * 64)
     assert status == 1

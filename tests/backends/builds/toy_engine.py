@@ -2,7 +2,7 @@
 
 - pip's build backend, in the release;
 - `toy_engine.py wheel LABEL`, the release's build command;
-- `toy_engine.py install|problem`, which runs the installer in a scratch environment.
+- `toy_engine.py install|problem|wheels`, which runs the installer in a scratch environment.
 
 Each step appends its name to $TOY/events, and waits there while $TOY/hold-<step> exists.
 """
@@ -53,7 +53,7 @@ def write_wheel(label):
 
 
 def run_installer(action):
-    from neurst_like.backends.builds.installer import install_recipe, recipe_problem
+    from neurst_like.backends.builds.installer import install_recipe, recipe_problem, write_wheels
     from neurst_like.backends.builds.recipe import Edit, Recipe
     from neurst_like.errors import TrainingError
 
@@ -78,6 +78,8 @@ def run_installer(action):
     try:
         if action == "problem":
             print(recipe_problem(recipe))
+        elif action == "wheels":
+            write_wheels(recipe, TOY / "wheels", print)
         else:
             install_recipe(recipe, check, lambda line: print(line, flush=True))
     except TrainingError as error:
