@@ -36,8 +36,17 @@ class Stream(abc.ABC):
         """Identifies what can be known of the data without reading it all."""
 
     def batches(self, cut: Cut, seed: int) -> FixedBatches:
-        """The training steps that it gives."""
+        """The training steps that it gives. Every rank calls it, so it may be a collective."""
         return StreamBatches(self, cut, seed)
+
+    def require_fixed_order(self) -> None:  # noqa: B027
+        """Raises if the examples of a step depend on timing, which exact mode can't allow."""
+
+
+def window_rows(example: Batch) -> int:
+    """How many examples like this one are shuffled together."""
+    example_bytes = sum(leaf.nbytes for leaf in optree.tree_leaves(example))
+    return min(_WINDOW_EXAMPLES, max(1, _WINDOW_BYTES // max(1, example_bytes)))
 
 
 class StreamBatches(FixedBatches):
@@ -53,8 +62,7 @@ class StreamBatches(FixedBatches):
         self._seed = seed
         first = stream.sample(1)
         self._sample = take(first, np.zeros(cut.sizes[0], np.int64))
-        example_bytes = sum(leaf.nbytes for leaf in optree.tree_leaves(first))
-        self._window_rows = min(_WINDOW_EXAMPLES, max(1, _WINDOW_BYTES // max(1, example_bytes)))
+        self._window_rows = window_rows(first)
         self._epoch_starts = {0: 0}
         self._windows: Iterator[tuple[int, Batch]] | None = None
         self._held: list[tuple[int, Batch]] = []

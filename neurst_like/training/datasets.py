@@ -13,13 +13,21 @@ from neurst_like.data.batches import in_order, rows_of
 from neurst_like.data.source import ArraySource, Batch, Source
 from neurst_like.data.stream import Stream
 from neurst_like.errors import ConfigError
+from neurst_like.training.data_service import DataService, ServiceStream
 
 _ROWS_PER_READ = 1024
 
 
 def as_data(data: Any, split: str, model: keras.Model) -> Source | Stream:
+    if isinstance(data, DataService):
+        if split != "train":
+            raise ConfigError(
+                f"The {split} data can't come from a DataService, which may drop examples. "
+                "Give the dataset itself."
+            )
+        return ServiceStream(data, _examples(data.dataset, split, model))
     if isinstance(data, tf.data.Dataset):
-        return DatasetStream(data.unbatch() if _is_batched(data, model) else data, split)
+        return DatasetStream(_examples(data, split, model), split)
     if not isinstance(data, Source | Stream | tuple | list | dict) and not hasattr(data, "shape"):
         hint = " Call it: write @name() in gin, not @name." if callable(data) else ""
         raise ConfigError(
@@ -43,8 +51,6 @@ class DatasetStream(Stream):
     """A dataset of single examples. Without a seed of its own, a shuffle takes the run's."""
 
     def __init__(self, dataset: tf.data.Dataset, split: str) -> None:
-        if not all(isinstance(s, tf.TensorSpec) for s in tf.nest.flatten(dataset.element_spec)):
-            raise ConfigError(f"The {split} dataset has ragged or sparse tensors. Make them dense.")
         self._dataset = dataset
         self._split = split
         if split != "train":
@@ -89,6 +95,12 @@ class DatasetStream(Stream):
             raise ConfigError(
                 f"The {self._split} dataset can't be read: {error.message}{hint}"
             ) from error
+
+
+def _examples(dataset: tf.data.Dataset, split: str, model: keras.Model) -> tf.data.Dataset:
+    if not all(isinstance(s, tf.TensorSpec) for s in tf.nest.flatten(dataset.element_spec)):
+        raise ConfigError(f"The {split} dataset has ragged or sparse tensors. Make them dense.")
+    return dataset.unbatch() if _is_batched(dataset, model) else dataset
 
 
 def _is_batched(dataset: tf.data.Dataset, model: keras.Model) -> bool:
