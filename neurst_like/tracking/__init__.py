@@ -3,4 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-GIN_NAMES: tuple[Callable[..., Any], ...] = ()
+from neurst_like.tracking.mlflow import MLflow
+from neurst_like.tracking.mlrun import MLRun
+
+GIN_NAMES: tuple[Callable[..., Any], ...] = (MLflow, MLRun)

@@ -1,0 +1,136 @@
+"""What all trackers share: training never waits for one, and never fails with it."""
+
+import abc
+import collections
+import dataclasses
+import functools
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from neurst_like.contracts.observer import Observer
+from neurst_like.errors import require_positive
+from neurst_like.reports.runs import read_run
+from neurst_like.reports.values import scalar
+from neurst_like.tracking.courier import Courier
+
+MODEL = "model.keras"
+ARTIFACTS = ("result.json", "metrics.jsonl", "config.gin", "report.html", MODEL)
+
+_ABORT_SECONDS = 5.0  # A scheduler's grace period is for the checkpoint.
+_LINES_PER_CALL = 200
+
+
+class Line(NamedTuple):
+    step: int
+    numbers: dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    step: int
+    hyperparameters: dict[str, Any]
+    folder: Path | None
+
+
+class Tracker(Observer, abc.ABC):
+    """The abstract methods run on a thread, in order, and are called again if they raise."""
+
+    def __init__(self, timeout: float) -> None:
+        require_positive(False, **{f"{type(self).__name__}.timeout": timeout or 0})
+        self._timeout = timeout
+        self._courier: Courier | None = None
+        self._folder: Path | None = None
+        self._unsent: collections.deque[Line] = collections.deque()
+        self._warned = False
+
+    @abc.abstractmethod
+    def open(self, start: Start) -> None:
+        """Begins the tracker's run, or takes it up again."""
+
+    @abc.abstractmethod
+    def log(self, lines: list[Line]) -> None:
+        """Takes metrics. After a resume, it is given the earlier ones again."""
+
+    @abc.abstractmethod
+    def upload(self, file: Path) -> None:
+        """Takes one of `ARTIFACTS`."""
+
+    @abc.abstractmethod
+    def finish(self, result: dict[str, Any]) -> None:
+        """Ends the run as a success."""
+
+    @abc.abstractmethod
+    def abort(self, message: str) -> None:
+        """Ends the run as unfinished."""
+
+    def emit(self, event: str, **fields: Any) -> None:
+        if event == "start":
+            self._start(**fields)
+        if (courier := self._courier) is None:
+            return
+        if event == "record":
+            self._unsent.append(Line(fields["values"]["step"], numbers(fields["values"])))
+            courier.send(self._flush)
+            if courier.fault and not self._warned:
+                self._complain(
+                    f"is failing ({_cause(courier)}). Training goes on, and it is retried"
+                )
+            self._warned = courier.fault is not None
+        elif event == "finish":
+            for name in ARTIFACTS:
+                if self._folder and (file := self._folder / name).is_file():
+                    courier.send(functools.partial(self.upload, file))
+            courier.send(functools.partial(self.finish, fields["result"]))
+            self._close(courier, self._timeout)
+        elif event == "abort":
+            courier.send(functools.partial(self.abort, fields["message"]))
+            self._close(courier, min(self._timeout, _ABORT_SECONDS))
+
+    def _start(
+        self, step: int, hyperparameters: dict[str, Any], model_dir: str | None, **_: Any
+    ) -> None:
+        self._folder = Path(model_dir) if model_dir else None
+        self._unsent = collections.deque(_earlier(self._folder) if step and self._folder else ())
+        self._courier = Courier()
+        self._courier.send(functools.partial(self.open, Start(step, hyperparameters, self._folder)))
+        self._courier.send(self._flush)
+
+    def _flush(self) -> None:
+        while count := min(len(self._unsent), _LINES_PER_CALL):
+            self.log([self._unsent[index] for index in range(count)])
+            for _ in range(count):
+                self._unsent.popleft()
+
+    def _close(self, courier: Courier, seconds: float) -> None:
+        self._courier = None
+        if not courier.close(seconds):
+            self._complain(
+                f"has not taken all of this run ({_cause(courier)}). The run's own files are "
+                "whole, and the same command with the same --model_dir sends the rest"
+            )
+
+    def _complain(self, text: str) -> None:
+        # The chief's standard output is what reaches the user.
+        print(f"warning: {type(self).__name__} {text}.", flush=True)
+
+
+def numbers(values: dict[str, Any]) -> dict[str, float]:
+    """Those values that are numbers, and the mean of each list. Not the step."""
+    found = {name: scalar(value) for name, value in values.items() if name != "step"}
+    return {name: number for name, number in found.items() if number is not None}
+
+
+def _earlier(folder: Path) -> list[Line]:
+    if not (folder / "metrics.jsonl").is_file():
+        return []
+    by_step: dict[int, dict[str, float]] = collections.defaultdict(dict)
+    for name, points in read_run(folder, str(folder)).series.items():
+        for step, value in points:
+            by_step[int(step)][name] = math.nan if value is None else value
+    return [Line(*item) for item in sorted(by_step.items())]
+
+
+def _cause(courier: Courier) -> str:
+    fault = courier.fault
+    return " ".join(f"{type(fault).__name__}: {fault}".split())[:400] if fault else "no answer"
