@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
+from neurst_like.cli import launchers
 from neurst_like.errors import EXIT_FAILED, ConfigError, TrainingError, suggest
 
 COMMANDS = {
@@ -50,6 +51,8 @@ def _dispatch(argv: Sequence[str]) -> int:
     command = importlib.import_module(f"neurst_like.cli.{name}")
     values = flags.FlagValues()
     command.define(values)
+    if name in launchers.COMMANDS:
+        launchers.define(values)
     takes_arguments = getattr(command, "ARGUMENTS", "")
     # After a script's name, flags are the script's own.
     values.set_gnu_getopt(not getattr(command, "PASSES_FLAGS_ON", False))
@@ -71,6 +74,8 @@ def _dispatch(argv: Sequence[str]) -> int:
             f"'{arguments[0]}' is not a flag. Flags have the form --name=value, in quotes if the "
             "value has spaces."
         )
+    if name in launchers.COMMANDS and launchers.chosen(values):
+        return launchers.run(name, values, arguments)
     return command.run(values, arguments)
 
 

@@ -1,0 +1,68 @@
+"""`--launcher`, which has Ray or Spark start a command's processes."""
+
+from pathlib import Path
+
+from absl import flags
+
+from neurst_like.errors import ConfigError
+
+COMMANDS = ("train", "run")
+
+_REQUESTED = (
+    "launcher",
+    "min_replicas",
+    "backend",
+    "threads_per_op",
+    "max_restarts",
+    "join_timeout",
+)
+_REWRITTEN = ("replicas", "gin_file", "gin_param", "model_dir")
+_BY_HAND = ("coordinator", "host_index", "hosts")
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string(
+        "launcher",
+        None,
+        "ray or spark: run on that cluster, or on a local one if there is none.",
+        values,
+    )
+    flags.DEFINE_integer(
+        "min_replicas",
+        None,
+        "On Ray, go on with as few as this when nodes go, and grow back to --replicas.",
+        lower_bound=1,
+        flag_values=values,
+    )
+
+
+def chosen(values: flags.FlagValues) -> bool:
+    if values.launcher is None and values.min_replicas is not None:
+        raise ConfigError("--min_replicas needs --launcher=ray.")
+    return values.launcher is not None
+
+
+def run(name: str, values: flags.FlagValues, arguments: list[str]) -> int:
+    # Not at the top: every command imports this module, and `--help` must be quick.
+    from neurst_like.cli import options, train
+    from neurst_like.pools import commands
+    from neurst_like.pools.work import Request
+
+    given = {flag.name: flag for flag in (values[key] for key in values) if flag.present}
+    if clash := [flag for flag in _BY_HAND if flag in given]:
+        raise ConfigError(f"--{clash[0]} is for a cluster started by hand. Drop it or --launcher.")
+    others = [flag for key, flag in given.items() if key not in (*_REQUESTED, *_REWRITTEN)]
+    request = Request(
+        replicas=1 if values.replicas is None else values.replicas,
+        others=[flag.serialize() for flag in others],
+        **{key: values[key].value for key in _REQUESTED},
+    )
+    if name == "train":
+        options.read_config(values)  # Before a folder is made.
+        model_dir = values.model_dir or str(train._new_folder(Path(values.gin_file[0]).stem))
+        commands.train(request, values.gin_file, values.gin_param, model_dir)
+    elif arguments:
+        commands.run_script(request, arguments[0], arguments[1:])
+    else:
+        raise ConfigError("Name a script: python -m neurst_like run [flags] script.py.")
+    return 0
