@@ -1,13 +1,15 @@
-"""The sizes of the speed benchmark's three cases. Imports no TensorFlow."""
+"""The sizes of the benchmarks' cases. Imports no TensorFlow."""
 
 import dataclasses
+from pathlib import Path
 
 REPLICAS = 2
+GIN_FILE = str(Path(__file__).with_name("speed.gin"))
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`window` steps take about a second; the first window warms up and is not counted."""
+    """Every loop reports after each `window` steps."""
 
     title: str
     batch_per_replica: int
@@ -15,7 +17,18 @@ class Case:
 
 
 CASES = {
-    "mlp": Case("MLP", 64, 250),
-    "cnn": Case("CNN", 128, 4),
-    "transformer": Case("Transformer", 16, 12),
+    "mlp": Case("MLP", 64, 100),
+    "cnn": Case("CNN", 128, 2),
+    "transformer": Case("Transformer", 16, 5),
+    "deep": Case("16 layers of 512", 384, 1),
+    "fashion": Case("The model of fashion_mnist.gin", 64, 4),
 }
+
+
+def bindings(case: str, replicas: int = REPLICAS, steps: int = 10**8) -> list[str]:
+    return [
+        f"CASE = '{case}'",
+        f"Trainer.global_batch_size = {replicas * CASES[case].batch_per_replica}",
+        f"Trainer.train_steps = {steps}",
+        f"Trainer.summary_steps = {CASES[case].window}",
+    ]

@@ -1,9 +1,16 @@
 """The speed benchmark's models, and random data of the right shapes."""
 
+import os
+from typing import Any
+
 import gin
 import keras
 import numpy as np
 from keras import layers
+
+from benchmarks.turns import WEIGHTS
+from neurst_like.contracts.observer import Observer
+from neurst_like.tasks.image_models import conv_net
 
 _EXAMPLES = 8192
 _VOCABULARY = 1000
@@ -11,9 +18,33 @@ _LENGTH = 32
 _WIDTH = 128
 
 
+_built: list[tuple[keras.Model, np.ndarray]] = []
+
+
 @gin.configurable
 def bench_model(case: str) -> keras.Model:
-    return {"mlp": _mlp, "cnn": _cnn, "transformer": _transformer}[case]()
+    keras.utils.set_random_seed(0)
+    makers = {
+        "mlp": _mlp,
+        "cnn": _cnn,
+        "transformer": _transformer,
+        "deep": _deep,
+        "fashion": lambda: conv_net((28, 28, 1), 10),
+        "large": _large,
+    }
+    model = makers[case]()
+    _built[:] = [(model, _flat(model))] if WEIGHTS in os.environ else []
+    return model
+
+
+@gin.configurable
+class FirstWindow(Observer):
+    """Notes how far the weights have moved by the first report, if the benchmark asks."""
+
+    def emit(self, event: str, **fields: Any) -> None:
+        if event == "record" and _built:
+            model, start = _built.pop()
+            np.save(os.environ[WEIGHTS], _flat(model) - start)
 
 
 @gin.configurable
@@ -22,12 +53,28 @@ def bench_data(case: str) -> tuple[np.ndarray, np.ndarray]:
     if case == "transformer":
         tokens = rng.integers(0, _VOCABULARY, (_EXAMPLES, _LENGTH), np.int32)
         return tokens, np.roll(tokens, -1, axis=1)
-    shape = (784,) if case == "mlp" else (28, 28, 1)
+    shape = (28, 28, 1) if case in ("cnn", "fashion") else (784,)
     return rng.random((_EXAMPLES, *shape), np.float32), rng.integers(0, 10, _EXAMPLES, np.int32)
+
+
+def _flat(model: keras.Model) -> np.ndarray:
+    return np.concatenate([array.ravel() for array in model.get_weights()])
 
 
 def _mlp() -> keras.Model:
     return keras.Sequential([keras.Input((784,)), layers.Dense(128, "relu"), layers.Dense(10)])
+
+
+def _deep() -> keras.Model:
+    """Its 16 MB of gradients come at an even pace through the backward pass."""
+    hidden = [layers.Dense(512, "relu") for _ in range(16)]
+    return keras.Sequential([keras.Input((784,)), *hidden, layers.Dense(10)])
+
+
+def _large() -> keras.Model:
+    """100 million parameters."""
+    hidden = [layers.Dense(2048, "relu") for _ in range(24)]
+    return keras.Sequential([keras.Input((784,)), *hidden, layers.Dense(1000)])
 
 
 def _cnn() -> keras.Model:

@@ -1,4 +1,4 @@
-"""One checkpoint: a folder with `manifest.json` and `arrays.bin`. docs/checkpoints.md has more."""
+"""One checkpoint: a folder with `manifest.json` and `arrays.bin`. docs/reliability.md has more."""
 
 import dataclasses
 import hashlib

@@ -9,8 +9,8 @@ import numpy as np
 from absl import flags
 
 from neurst_like.backends import registry
-from neurst_like.cli import options
-from neurst_like.console import Console, table
+from neurst_like.cli import options, trials
+from neurst_like.console import table
 from neurst_like.contracts.observer import Observer
 from neurst_like.errors import EXIT_FAILED, Interrupted, TrainingError
 from neurst_like.launch.job import Job
@@ -28,16 +28,6 @@ class Trial:
     weights: Path
 
 
-class _Warnings(Observer):
-    def __init__(self) -> None:
-        self._seen: set[str] = set()
-
-    def emit(self, event: str, **fields: Any) -> None:
-        if event == "warning" and fields["message"] not in self._seen:
-            self._seen.add(fields["message"])
-            Console().emit(event, **fields)
-
-
 def define(values: flags.FlagValues) -> None:
     options.define_gin(values)
     flags.DEFINE_integer("steps", 20, "Steps to compare.", lower_bound=1, flag_values=values)
@@ -48,17 +38,15 @@ def define(values: flags.FlagValues) -> None:
 @shared_template()
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.read_config(values)
-    names = [name for name in values.backend if name != registry.REFERENCE]
-    for name in names:
-        registry.usable(name, values.replicas)
+    names = trials.backends(values.backend, values.replicas)
     print(f"Comparing {values.steps} steps in exact mode with {registry.REFERENCE}.", flush=True)
     rows = [["backend", "replicas", "weights_sha256", "largest difference", "examples/s"]]
     faults = []
-    observer = _Warnings()
+    observer = trials.Warnings()
     with tempfile.TemporaryDirectory() as folder:
         reference = _trial(values, registry.REFERENCE, 1, Path(folder), observer)
         rows.append(_row(reference, reference))
-        for name in names or _installed():
+        for name in names:
             try:
                 trial = _trial(values, name, values.replicas, Path(folder), observer)
             except Interrupted:
@@ -74,16 +62,6 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     return EXIT_FAILED if faults else 0
 
 
-def _installed() -> list[str]:
-    names = []
-    for name in registry.names():
-        if problem := registry.describe(name).problem():
-            print(f"Leaving out {name}: {problem}")
-        elif name != registry.REFERENCE:
-            names.append(name)
-    return names
-
-
 def _trial(
     values: flags.FlagValues, name: str, replicas: int, folder: Path, observer: Observer
 ) -> Trial:
@@ -95,7 +73,7 @@ def _trial(
         "micro_batches": values.replicas,
         "weights_file": str(weights),
     }
-    target = "neurst_like.config.parity:trial"
+    target = "neurst_like.config.trials:compared"
     job = Job(name, replicas, target, folder / name, arguments, threads_per_op=1)
     return Trial(**launch(job, observer)[0], weights=weights)
 

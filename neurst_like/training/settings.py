@@ -91,7 +91,9 @@ def checked_task(settings: Settings) -> Task:
             "Set update_cycle, and leave micro_batch_size at None."
         )
     if s.precision not in (None, *_PRECISIONS):
-        raise ConfigError(f"precision must be one of {', '.join(_PRECISIONS)}, not {s.precision!r}.")
+        raise ConfigError(
+            f"precision must be one of {', '.join(_PRECISIONS)}, not {s.precision!r}."
+        )
     require_kind("warm_start", s.warm_start, WarmStart)
     require_kind("keep_best", s.keep_best, KeepBest)
     for tracker in s.trackers if isinstance(s.trackers, list | tuple) else [[s.trackers]]:

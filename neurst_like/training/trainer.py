@@ -113,7 +113,7 @@ class Trainer(settings.Settings):
         taken = found.step if found else 0
         if self.trace_steps is not None:
             Trace.check(self.trace_steps, taken, cadence.last_step)
-        hyperparameters = settings.hyperparameters(self, model.optimizer)
+        hyperparameters = settings.hyperparameters(self, model.optimizer) | {"xla": step.uses_xla}
         outputs = None
         if folder:
             outputs = Outputs(folder, taken, backend, hyperparameters, inner, self.histograms)

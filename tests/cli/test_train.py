@@ -65,3 +65,14 @@ def test_doctor_tries_every_backend(cli):
     assert done.status == 0
     working = [line.split()[0] for line in done.out.splitlines() if line.endswith(" works")]
     assert sorted(working) == sorted(["single", *ENGINES])
+
+
+def test_tune_prints_the_fastest_settings_within_a_memory_budget(cli):
+    flags = ["tune", f"--gin_file={SMALL}", "--backend=single", "--seconds=0.1"]
+    sizes = ["--gin_param=Trainer.global_batch_size = 2", "--gin_param=Trainer.exact = False"]
+    done = cli(*flags, *sizes, "--memory_megabytes=100000")
+    assert done.status == 0, done.err
+    assert "Trainer.jit_compile = True" in done.out
+    fastest = "Fastest: --backend=single --replicas=1 --gin_param='Trainer.micro_batch_size = 2'"
+    assert fastest in done.out
+    assert "Not even a micro-batch of 1 fits" in cli(*flags, "--memory_megabytes=1").err

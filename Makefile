@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BACKEND ?= horovod
+BIN = .venv/bin
+
+.PHONY: setup train test test-cluster lint bench
+
+setup: .venv/.installed
+	$(BIN)/python -m neurst_like install horovod byteps
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+train: setup
+	$(BIN)/python -m trainer --backend=$(BACKEND) --gin_file=configs/digits.gin --replicas=2
+
+test: setup
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup
+
+test-cluster: setup
+	$(BIN)/python -m pytest -m cluster
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m benchmarks.speed

@@ -1,0 +1,34 @@
+"""Runs one of benchmarks.loops until it is killed. It takes the flags of a job."""
+
+import dataclasses
+import sys
+from pathlib import Path
+
+from absl import flags
+
+from neurst_like.cli import options
+from neurst_like.console import Console
+from neurst_like.launch.supervisor import launch
+
+
+def main() -> None:
+    values = flags.FlagValues()
+    options.define_job(values)
+    flags.DEFINE_string("model_dir", None, "For the logs.", values)
+    flags.DEFINE_bool("tuned", False, "Whether it gets our placement and XLA choice.", values)
+    _, loop, case = values(sys.argv)
+    options.check_job(values)
+    job = options.job(
+        values,
+        f"benchmarks.loops:{loop}",
+        Path(values.model_dir),
+        exact=False,
+        arguments={"case": case, "tuned": values.tuned},
+    )
+    if loop.startswith("stock"):
+        job = dataclasses.replace(job, environment={"HOROVOD_WAKE_ON_WORK": "0"})
+    launch(dataclasses.replace(job, placed=values.tuned), Console())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""Kills a random process of a job at a random moment, and checks that nothing is lost or left.
+
+Every run saves at every step, so that many kills land in a save. A dead worker, server or
+scheduler is for --max_restarts to mend. After the launcher's own death, the command is run again.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import contextlib
+import io
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from neurst_like.cli.main import main as command
+from neurst_like.launch.template import shared_template
+
+STEPS = 60
+VICTIMS = {
+    "horovod": ("launcher", "rank-0", "rank-1"),
+    "byteps": ("launcher", "rank-0", "rank-1", "server", "scheduler"),
+    "multi_worker_mirrored": ("launcher", "rank-0", "rank-1"),
+}
+
+_BINDINGS = (
+    "Trainer.exact = True",
+    f"Trainer.train_steps = {STEPS}",
+    "Trainer.checkpoint_steps = 1",
+    "Trainer.summary_steps = 1",
+    "Trainer.eval_steps = 20",
+)
+
+
+def arguments(backend: str, folder: Path) -> list[str]:
+    job = [f"--backend={backend}", f"--replicas={1 if backend == 'single' else 2}"]
+    flags = ["--gin_file=configs/digits.gin", f"--model_dir={folder}", "--max_restarts=1", *job]
+    return ["train", *flags, *(f"--gin_param={binding}" for binding in _BINDINGS)]
+
+
+def train(backend: str, folder: Path) -> tuple[str, list[int]] | str:
+    """The hash and the recorded steps, or else what the command said."""
+    said = io.StringIO()
+    with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
+        if command(arguments(backend, folder)):
+            return said.getvalue()[-1000:]
+    steps = [json.loads(line)["step"] for line in _text(folder / "metrics.jsonl").splitlines()]
+    return json.loads(_text(folder / "result.json"))["weights_sha256"], steps
+
+
+def kill(victim: str, launcher: psutil.Process, folder: Path, step: int, lag: float) -> bool:
+    """Waits for the moment, and returns whether a save was under way."""
+    deadline = time.monotonic() + 120
+    log = folder / "logs" / f"{victim if victim.startswith('rank') else 'rank-1'}.log"
+    while not (started := re.search(r"Process (\d+)", _text(log))) or (
+        _text(folder / "metrics.jsonl").count("\n") < step
+    ):
+        if time.monotonic() > deadline:
+            raise SystemExit(f"The run in {folder} never reached step {step}.")
+        time.sleep(0.002)
+    time.sleep(lag)
+    named = {"launcher": launcher}
+    for child in launcher.children():
+        role = victim if child.pid == int(started[1]) and victim.startswith("rank") else None
+        named[role or child.environ().get("DMLC_ROLE", "")] = child
+    saving = any(folder.glob("checkpoints/.partial-*"))
+    named[victim].kill()
+    return saving
+
+
+def one_run(backend: str, folder: Path, chance: random.Random, expected: object) -> list[str]:
+    """Returns what happened, for the tally."""
+    victim = chance.choice(VICTIMS[backend])
+    moment = folder, chance.randrange(STEPS - 10), chance.uniform(0, 0.02)
+    before = _traces()
+    if victim == "launcher":
+        words = [sys.executable, "-m", "neurst_like", *arguments(backend, folder)]
+        with psutil.Popen(words, stdout=subprocess.DEVNULL) as launcher:
+            saving = kill(victim, launcher, *moment)
+        found = train(backend, folder)
+    else:
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            killing = pool.submit(kill, victim, psutil.Process(), *moment)
+            found = train(backend, folder)
+            saving = killing.result()
+    events = [f"killed the {victim.replace('rank-', 'rank ')}", *["during a save"] * saving]
+    if found != expected:
+        print(found)
+        return [*events, "FAILED to end with the unbroken run's hash"]
+    if left := [*(_traces(folder) - before), *folder.rglob(".partial-*")]:
+        print(left)
+        return [*events, "FAILED to leave nothing behind"]
+    return [*events, "same hash, nothing left"]
+
+
+def _traces(folder: Path | None = None) -> set[object]:
+    """Shared memory, and the processes that have a log in `folder` as their output."""
+    found: set[object] = set(os.listdir("/dev/shm"))
+    for pid in psutil.pids() if folder else ():
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{pid}/fd/2").startswith(f"{folder}/"):
+                found.add(pid)
+    return found
+
+
+def _text(path: Path) -> str:
+    return path.read_text() if path.exists() else ""
+
+
+@shared_template()
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=VICTIMS, default=list(VICTIMS))
+    parser.add_argument("--runs", type=int, default=25)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    failed = False
+    with tempfile.TemporaryDirectory() as name:
+        if isinstance(expected := train("single", Path(name, "unbroken")), str):
+            raise SystemExit(expected)
+        for backend in options.backends:
+            chance, tally = random.Random(f"{options.seed} {backend}"), collections.Counter[str]()
+            for run in range(options.runs):
+                tally.update(one_run(backend, Path(name, f"{backend}-{run}"), chance, expected))
+            print(backend, json.dumps(tally, sort_keys=True), flush=True)
+            failed |= any("FAILED" in event for event in tally)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

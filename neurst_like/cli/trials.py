@@ -1,0 +1,33 @@
+"""What the commands that try a task on several backends share."""
+
+from typing import Any
+
+from neurst_like.backends import registry
+from neurst_like.console import Console
+from neurst_like.contracts.observer import Observer
+
+
+class Warnings(Observer):
+    """Shows each warning once, and nothing else."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def emit(self, event: str, **fields: Any) -> None:
+        if event == "warning" and fields["message"] not in self._seen:
+            self._seen.add(fields["message"])
+            Console().emit(event, **fields)
+
+
+def backends(asked: list[str], replicas: int) -> list[str]:
+    """Those that were asked for, or else all that are installed. Never the reference."""
+    names = []
+    for name in asked or registry.names():
+        if name == registry.REFERENCE:
+            continue
+        if not asked and (problem := registry.describe(name).problem()):
+            print(f"Leaving out {name}: {problem}")
+            continue
+        registry.usable(name, replicas)
+        names.append(name)
+    return names
