@@ -49,6 +49,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     ):
         job = _job(values, config, folder, environment=lock.held_for_workers(folder))
         console.notice(f"Training on {job.backend} with {job.replicas} replica(s), in {model_dir}.")
+        if not job.cluster.launcher and (nodes := slurm.allocated_nodes(os.environ)) > 1:
+            console.warn(f"Only one of the job's {nodes} nodes will train. Start this with srun.")
         launch(job, console)
     return 0
 

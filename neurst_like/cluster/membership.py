@@ -13,6 +13,7 @@ SCHEDULER = "scheduler"
 # Below the kernel's ephemeral ports and Kubernetes' node ports.
 _JOB_PORTS = range(20000, 29992)
 _TRIES = 8
+_SHOWN = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +91,8 @@ class Variables:
 
     @property
     def evidence(self) -> str:
-        return " ".join(f"{name}={self._environment[name]}" for name in dict.fromkeys(self._read))
+        values = {name: self._environment[name] for name in self._read}
+        return " ".join(f"{n}={v[:_SHOWN]}{'...' * (len(v) > _SHOWN)}" for n, v in values.items())
 
     def text(self, *names: str) -> str:
         """The value of the first of `names` that is set."""

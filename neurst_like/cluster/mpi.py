@@ -23,7 +23,7 @@ def _open_mpi(environment: Mapping[str, str]) -> Membership | None:
         return dataclasses.replace(found, coordinator=LOOPBACK)
     if "SM_HOSTS" in environment:  # SageMaker runs mpirun, and so rank 0, on its first host.
         return dataclasses.replace(found, coordinator=sagemaker.hosts(environment)[0])
-    return dataclasses.replace(found, directory="pmix" if "PMIX_NAMESPACE" in environment else "")
+    return dataclasses.replace(found, directory="pmix" if environment.get("PMIX_NAMESPACE") else "")
 
 
 def _hydra(environment: Mapping[str, str]) -> Membership | None:

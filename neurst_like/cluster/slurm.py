@@ -9,12 +9,13 @@ from neurst_like.cluster.topology import LOOPBACK
 
 # The ids from here up are those of a batch script, of salloc's shell and of an ssh login.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_STEP = ("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST")
 _NODE = r"(?:[^,\[\]]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+"
 
 
 def read(environment: Mapping[str, str]) -> Membership | None:
     """A batch script has SLURM_PROCID=0 and SLURM_NTASKS too, but it is no step, and runs once."""
-    variables = Variables(environment, "SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS")
+    variables = Variables(environment, *_STEP)
     if not variables and environment.get("SLURM_PROCID", "0") == "0":
         return None
     variables.text("SLURM_PROCID")
@@ -50,6 +51,11 @@ def read(environment: Mapping[str, str]) -> Membership | None:
 def requeued_as(environment: Mapping[str, str]) -> str | None:
     """The id that this job keeps if it is requeued. An interactive job never is."""
     return None if "SLURM_PTY_PORT" in environment else environment.get("SLURM_JOB_ID")
+
+
+def allocated_nodes(environment: Mapping[str, str]) -> int:
+    count = environment.get("SLURM_JOB_NUM_NODES", "")
+    return int(count) if count.isdecimal() else 0
 
 
 class _Unreadable(ValueError):

@@ -1,6 +1,7 @@
 """The link between the chief's launcher and another host's: lines of JSON, never waited for."""
 
 import json
+import math
 import select
 import socket
 import time
@@ -36,7 +37,8 @@ class Channel:
         self._link = link
         self._unread = b""
         self._unsent = bytearray()
-        self._looked = self._beaten = time.monotonic()
+        self._looked = time.monotonic()
+        self._spoke = math.inf  # Nothing goes to a stranger, not even a beat.
 
     def fileno(self) -> int:
         return self._link.fileno()
@@ -47,6 +49,7 @@ class Channel:
 
     def send(self, event: str, **fields: Any) -> None:
         self._unsent += json.dumps({"event": event, **fields}).encode() + b"\n"
+        self._spoke = time.monotonic()
         self._flush()
 
     def receive(self) -> list[Message]:
@@ -54,8 +57,7 @@ class Channel:
         self.silence += min(now - self._looked, LONGEST_TICK)
         self._looked = now
         messages = self._read()
-        if now - self._beaten > _BEAT_SECONDS and not self._unsent:
-            self._beaten = now
+        if now - self._spoke > _BEAT_SECONDS and not self._unsent:
             self.send("beat")
         self._flush()
         return [message for message in messages if message["event"] != "beat"]

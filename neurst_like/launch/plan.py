@@ -105,7 +105,7 @@ def part(job: Job, offers: Sequence[Offer], place: int, restarts: int) -> Part:
     services: Sequence[Service] = ()
     if workers and hosts[place] not in hosts[:place]:
         services = engine.services(workers[0][0])
-    elif cluster.role == SERVER and engine.server:
+    elif cluster.roles[place] == SERVER and engine.server:
         services = [engine.server(first, hosts[place])]
     title = cluster.title(place, own.label)
     where = "" if cluster.alone else f" on {own.name if cluster.per_rank else title}"

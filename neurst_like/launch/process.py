@@ -13,8 +13,10 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_TAIL_BYTES = 4096
+_TAIL_BYTES = 1 << 16
 _TAIL_LINES = 12
+_STACK_LINES = 5
+_LINE_WIDTH = 400
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -56,8 +58,12 @@ class Process:
         how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
         descriptor = self.log.fileno()
         start = max(self._log_start, os.fstat(descriptor).st_size - _TAIL_BYTES)
-        lines = os.pread(descriptor, _TAIL_BYTES, start).decode(errors="replace").splitlines()
-        return "\n".join([f"{self.name} {how}.", *lines[-_TAIL_LINES:]])
+        tail = os.pread(descriptor, _TAIL_BYTES, start).decode(errors="replace")
+        # An engine says why it aborts just before Python's long list of every thread's stack.
+        words, _, stacks = tail.partition("Fatal Python error:")
+        stack = "".join(stacks.partition("Current thread")[1:]).partition("\n\n")[0]
+        lines = [*words.splitlines()[-_TAIL_LINES:], *stack.splitlines()[:_STACK_LINES]]
+        return "\n".join([f"{self.name} {how}.", *(line[:_LINE_WIDTH] for line in lines)])
 
     def _reap(self) -> None:
         os.waitpid(self.pid, 0)
