@@ -1,15 +1,17 @@
 """Every use of a private TensorFlow or Keras name. tests/test_private.py holds each one."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import masking
 from keras.src.losses import loss as keras_loss
+from keras.src.trainers import compile_utils, data_adapters
 from tensorflow.python.distribute import cross_device_utils, distribute_lib
 from tensorflow.python.eager import context
+from tensorflow.python.ops import control_flow_util
 
 
 def keras_mask(tensor: tf.Tensor) -> tf.Tensor | None:
@@ -95,6 +97,103 @@ def configure_coordination(workers: int, timeout_seconds: int) -> None:
             context.coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=workers)
         ],
     )
+
+
+def collective_key(key: int) -> contextlib.AbstractContextManager[None]:
+    """Makes a tf.distribute collective that is traced in the block pair with others of `key`.
+
+    Left alone, its key counts the calls of the outermost `tf.function`. Ranks would then lose
+    each other as soon as one took in two calls the steps that another took in one.
+    """
+    launcher = cross_device_utils.CollectiveReplicaLauncher
+    return _replaced(launcher, "_next_instance_key", lambda _: key)
+
+
+def tracing_for_xla() -> bool:
+    """Whether the caller is being traced into a function with `jit_compile=True`."""
+    graph = tf.compat.v1.get_default_graph()
+    return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(graph)
+
+
+def turn_off_auto_xla() -> None:
+    """Makes `compile(jit_compile="auto")` mean False, where on a GPU it would mean True."""
+    keras.Model._resolve_auto_jit_compile = lambda _: False
+
+
+def note_growth_on_hidden_gpus() -> None:
+    """Lets a script ask for memory growth on GPUs that it can't see, after TensorFlow's start."""
+    for gpu in tf.config.list_physical_devices("GPU"):
+        if gpu not in tf.config.get_visible_devices("GPU"):
+            context.context()._memory_growth_map[gpu] = True
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The variables that `optimizer` was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def adjust_batch_moments(adjust: Callable[..., tuple[tf.Tensor, tf.Tensor]]) -> None:
+    """Passes each batch norm's statistics through `adjust(layer, inputs, mask, mean, variance)`."""
+    layer_type = keras.layers.BatchNormalization
+    own = layer_type._moments
+    layer_type._moments = lambda *arguments: adjust(*arguments, *own(*arguments))
+
+
+def shards_of(dataset: tf.data.Dataset) -> list[tuple[int, int]]:
+    """The arguments of each `shard` call that went into `dataset`."""
+    found = [shard for source in dataset._inputs() for shard in shards_of(source)]
+    if hasattr(dataset, "_num_shards") and hasattr(dataset, "_index"):
+        found.append((int(dataset._num_shards), int(dataset._index)))
+    return found
+
+
+def data_adapter(x: Any, **arguments: Any) -> Any:
+    """Keras's reader for whatever `fit` takes.
+
+    It has `num_batches`, `get_numpy_iterator`, `on_epoch_begin` and `on_epoch_end`.
+    """
+    return data_adapters.get_data_adapter(x, **arguments)
+
+
+def seed_next_pass(adapter: Any, seed: int) -> None:
+    """Fixes the order in which `adapter` shuffles arrays, or a `PyDataset`'s batches."""
+    adapter._epoch = seed
+
+
+def compiled_metrics(metrics: Any, weighted: Any, output_names: Any) -> keras.Metric:
+    """One metric that matches `compile`'s metrics to a model's outputs, and names them."""
+    return compile_utils.CompileMetrics(metrics, weighted, output_names=output_names)
+
+
+class LossTerm(NamedTuple):
+    """One of a model's losses, with what it is to be called on."""
+
+    name: str
+    loss: keras.Loss
+    coefficient: float
+    y: Any
+    prediction: Any
+    sample_weight: tf.Tensor | None
+
+
+class LossMatcher(compile_utils.CompileLoss):
+    """Matches `compile`'s `loss` and `loss_weights` to outputs and targets, and computes none."""
+
+    @property
+    def metrics(self) -> list[None]:
+        return [None] * len(self._flat_losses or ())
+
+    def terms(self, y: Any, prediction: Any, sample_weight: Any) -> list[LossTerm]:
+        self._terms: list[LossTerm] = []
+        self(y, prediction, sample_weight)
+        terms, self._terms = self._terms, []
+        return terms
+
+    def _call_loss(self, loss: keras.Loss, y: Any, output: Any, weight: Any, name: str) -> float:
+        coefficient = self._flat_losses[len(self._terms)].loss_weights
+        coefficient = 1.0 if coefficient is None else coefficient
+        self._terms.append(LossTerm(name, loss, coefficient, y, output, weight))
+        return 0.0
 
 
 @contextlib.contextmanager

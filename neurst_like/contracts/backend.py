@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import json
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -12,14 +13,16 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.cluster.topology import Topology
-from neurst_like.contracts import wire
+from neurst_like.contracts import wire, wrapping
+from neurst_like.contracts.peers import Errand, Peers
 
 
 class Backend(abc.ABC):
     """Collectives over the replicas of a job.
 
     Collectives are matched by order: every rank must make the same calls, one after another,
-    with equal shapes and dtypes. They work eagerly and inside `tf.function`.
+    with equal shapes and dtypes. They work eagerly and inside `tf.function`. All but `sum` and
+    `sum_each` first check that the ranks agree, and raise a `TrainingError` if they don't.
 
     An adapter starts its engine in `__init__`, before it calls this constructor, and implements
     `sum`. One that holds several replicas in a process also overrides `devices`, `copies`,
@@ -33,8 +36,8 @@ class Backend(abc.ABC):
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
         self._sums: dict[tuple[tf.DType, int], Callable[[tf.Tensor], tf.Tensor]] = {}
-        with tf.device("CPU:0"):
-            self._crossings = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self._crossings = self._new_counter()
+        self.peers = Peers(topology.rank, topology.processes, self._sum_in_order)
 
     @abc.abstractmethod
     def sum(self, vector: tf.Tensor) -> tf.Tensor:
@@ -93,48 +96,60 @@ class Backend(abc.ABC):
         """Takes a vector from each of `devices`, and gives each the sum over the whole job."""
         return (self._sum_in_order(vectors[0]),)
 
+    @tf.autograph.experimental.do_not_convert
     def all_reduce(self, value: Any, op: str = "sum") -> Any:
         """Returns the `"sum"` or the `"mean"` over replicas of a tensor, or of a nest of them."""
         if op not in ("sum", "mean"):
             raise ValueError(f"op must be 'sum' or 'mean', not {op!r}.")
-        tensors = [tf.convert_to_tensor(leaf) for leaf in tf.nest.flatten(value)]
+        tensors = self._tensors(tf.nest.flatten(value))
         divisor = self.size if op == "mean" else 1
+        self.peers.agree(Errand.ALL_REDUCE, tensors)
         return tf.nest.pack_sequence_as(value, wire.reduce(tensors, self._sum_in_order, divisor))
 
+    @tf.autograph.experimental.do_not_convert
     def broadcast(self, value: Any, root: int = 0) -> Any:
         """Returns `root`'s tensor, or nest of them, bit for bit. Variables take the value too."""
         if not 0 <= root < self.size:
             raise ValueError(f"root must be a rank from 0 to {self.size - 1}, not {root}.")
         leaves = tf.nest.flatten(value)
-        values = self._broadcast([tf.convert_to_tensor(leaf) for leaf in leaves], root)
+        values = self._broadcast(self._tensors(leaves), root)
         for leaf, shared in zip(leaves, values, strict=True):
             if isinstance(leaf, keras.Variable | tf.Variable):
                 leaf.assign(shared)
         return tf.nest.pack_sequence_as(value, values)
 
     def shard_dataset(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
-        """This process's share of `dataset`, which must give every process the same order."""
+        """This process's share of `dataset`, which must give every process the same order.
+
+        `GradAccumModel` knows a dataset that is made from the result, and doesn't split it again.
+        """
         return dataset.shard(self.topology.processes, self.topology.rank)
 
     def wrap_optimizer(self, optimizer: keras.Optimizer) -> keras.Optimizer:
-        """Makes `optimizer` average gradients over replicas before it clips and applies them."""
+        """Makes `optimizer` average gradients over replicas before it clips and applies them.
 
-        def apply(grads: Sequence[Any], trainable_variables: Any = None) -> Any:
-            present = iter(self._average_gradients([g for g in grads if g is not None]))
-            averaged = [None if g is None else next(present) for g in grads]
-            return type(optimizer).apply(optimizer, averaged, trainable_variables)
+        Just before its first update, every rank takes rank 0's weights and optimizer state.
+        """
+        with tf.init_scope():
+            shared = tf.Variable(False, trainable=False) if self.topology.processes > 1 else None
 
-        # Set on the instance, so that a saved optimizer is still plain Keras.
-        optimizer.apply = apply
+        def share(variables: list[Any]) -> None:
+            self.broadcast(variables)
+            shared.assign(True)  # type: ignore[union-attr]
+
+        def update(update: wrapping.Update) -> None:
+            if shared is not None:
+                state = [*update.variables, *update.optimizer.variables]
+                tf.cond(shared, lambda: None, lambda: share(state))
+            update.apply(wrapping.where_present(self._average_gradients, update.gradients))
+
+        wrapping.intercept(optimizer, update, self.topology.processes)
         private.skip_optimizer_sum(optimizer)
         return optimizer
 
     def exchange(self, payload: bytes) -> list[bytes]:
         """Returns every process's `payload`, in order of rank. Eager only."""
-        processes, rank = self.topology.processes, self.topology.rank
-        if processes == 1:
-            return [payload]
-        return wire.exchange(payload, rank, processes, self._sum_in_order)
+        return self.peers.exchange(payload)
 
     def gather(self, value: Any) -> list[Any]:
         """`exchange` for anything that JSON can hold."""
@@ -142,36 +157,58 @@ class Backend(abc.ABC):
 
     def crossings(self) -> int:
         """Counts entries to and exits from collectives: odd while this process waits in one."""
-        return int(np.asarray(self._crossings))
+        return 0 if self.peers.leaving else int(np.asarray(self._crossings))
+
+    def _new_counter(self) -> Any:
+        with tf.device("CPU:0"):
+            return tf.Variable(0, dtype=tf.int64, trainable=False)
+
+    def _tensors(self, leaves: list[Any]) -> list[tf.Tensor]:
+        tensors = [tf.convert_to_tensor(leaf) for leaf in leaves]
+        for tensor in tensors:
+            # Replicas that share a graph can't meet inside the loop that other shapes need.
+            if len(self.devices) > 1 and not tensor.shape.is_fully_defined():
+                raise ValueError(
+                    f"On {self.name}, a collective needs a static shape, not {tensor.shape}. "
+                    "Use tf.ensure_shape."
+                )
+        return tensors
 
     def _average_gradients(self, gradients: list[Any]) -> list[tf.Tensor]:
         return self.all_reduce(gradients, "mean")
 
     def _broadcast(self, tensors: list[tf.Tensor], root: int) -> list[tf.Tensor]:
+        self.peers.agree(Errand.BROADCAST, tensors, f"from {root}")
         return wire.broadcast(tensors, self.rank == root, self._sum_in_order)
 
     def _sum_in_order(self, vector: tf.Tensor) -> tf.Tensor:
         """Calls `sum` so that no two collectives overlap or change places.
 
-        The engines pair collectives by order or by a key given at trace time, and a mismatch
-        sums the wrong tensors in silence. One function for each signature keeps the keys equal
-        however often a rank retraces its callers, and the counter chains the calls in a graph.
+        The engines pair collectives by order or by a key, and a mismatch sums the wrong tensors
+        in silence. One function and one key for each signature keep the keys equal however often
+        a rank retraces or calls its callers, and the counter chains the calls in a graph.
         """
         key = (vector.dtype, vector.shape[0])
         if key not in self._sums:
-            self._sums[key] = tf.function(self._counted_sum, autograph=False).get_concrete_function(
-                tf.TensorSpec(vector.shape, vector.dtype)
-            )
+            number = zlib.crc32(f"{vector.dtype.name} {vector.shape[0]}".encode()) >> 1
+            with private.collective_key(number):
+                spec = tf.TensorSpec(vector.shape, vector.dtype)
+                self._sums[key] = wire.traced(self._counted_sum, spec)
         return self._sums[key](vector)
 
     def _counted_sum(self, vector: tf.Tensor) -> tf.Tensor:
+        """Ties the sum to the counter by data, on both sides, since control edges won't hold it.
+
+        Horovod's op claims to have no state. So TensorFlow would sum a constant just once, while
+        it optimises the graph, and would drop the sum on a rank that doesn't use the result.
+        """
         with tf.control_dependencies([vector]):
-            entered = self._crossings.assign_add(1, read_value=False)
-        with tf.control_dependencies([entered]):
-            total = self.sum(tf.identity(vector))
-        with tf.control_dependencies([total]):
-            self._crossings.assign_add(1, read_value=False)
-        return tf.ensure_shape(total, vector.shape)
+            minus_one = tf.maximum(-self._crossings.assign_add(1), -1)
+        whole = tf.slice(vector, tf.zeros([1], tf.int64), [minus_one])
+        total = tf.ensure_shape(self.sum(tf.ensure_shape(whole, vector.shape)), vector.shape)
+        one = tf.maximum(tf.cast(total[0] > 0, tf.int64), 1)
+        self._crossings.assign_add(one, read_value=False)
+        return total
 
 
 class Alone(Backend):
@@ -187,3 +224,6 @@ class Alone(Backend):
 
     def _sum_in_order(self, vector: tf.Tensor) -> tf.Tensor:
         return vector
+
+    def _new_counter(self) -> Any:
+        return 0  # A variable would start TensorFlow, before a script has chosen its devices.

@@ -40,20 +40,22 @@ def summed_loss(
 
 def loss_values(loss: keras.Loss, y: Any, prediction: Any) -> tuple[tf.Tensor, tf.Tensor]:
     """The unreduced loss, and beside each value a one, or a zero where Keras masks it."""
-    y = keras.tree.map_structure(lambda t: tf.cast(t, loss.dtype), y)
-    converted = keras.tree.map_structure(lambda t: tf.cast(t, loss.dtype), prediction)
-    values = loss.call(y, converted)
-    masks = [private.keras_mask(values)]
-    if tf.is_tensor(prediction):
-        masks.append(private.keras_mask(prediction))
+    values, masks = unreduced(loss, y, prediction)
     if values.shape.rank == 0:  # The loss has averaged already, so each example has that value.
-        values = tf.fill(tf.shape(keras.tree.flatten(converted)[0])[:1], values)
+        values = tf.fill(tf.shape(keras.tree.flatten(prediction)[0])[:1], values)
     values = tf.cast(values, loss.dtype)
     kept = tf.ones_like(values)
     for mask in masks:
-        if mask is not None:
-            kept *= spread(mask, values)
+        kept *= spread(mask, values)
     return values, kept
+
+
+def unreduced(loss: keras.Loss, y: Any, prediction: Any) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """The values that Keras would reduce, and the masks that the loss and the model gave them."""
+    y = keras.tree.map_structure(lambda t: tf.cast(t, loss.dtype), y)
+    values = loss.call(y, keras.tree.map_structure(lambda t: tf.cast(t, loss.dtype), prediction))
+    masks = [private.keras_mask(part) for part in (values, prediction) if tf.is_tensor(part)]
+    return values, [mask for mask in masks if mask is not None]
 
 
 def spread(weight: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

@@ -1,5 +1,6 @@
 """Builds every collective from the one that all engines share: the sum of a vector."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -8,6 +9,14 @@ import tensorflow as tf
 Sum = Callable[[tf.Tensor], tf.Tensor]
 
 _BUCKET_WORDS = 4 << 20
+_SMALL_CHUNK = 1 << 11
+_LARGE_CHUNK = 1 << 17
+
+
+def traced(function: Sum, spec: tf.TensorSpec) -> Sum:
+    """Traces `function` once, outside whichever graph happens to need it first."""
+    with tf.init_scope():
+        return tf.function(function, autograph=False).get_concrete_function(spec)
 
 
 def reduce(tensors: Sequence[tf.Tensor], add: Sum, divisor: int) -> list[tf.Tensor]:
@@ -25,11 +34,19 @@ def broadcast(tensors: Sequence[tf.Tensor], is_root: bool, add: Sum) -> list[tf.
     return [_from_words(total, tensor.dtype) for total, tensor in zip(sums, tensors, strict=True)]
 
 
-def exchange(payload: bytes, rank: int, processes: int, add: Sum) -> list[bytes]:
+def gather(tensor: tf.Tensor, rank: int, rows: tf.Tensor, add: Sum) -> tf.Tensor:
+    """Joins every rank's tensor along the first axis, where their lengths are `rows`."""
+    shape = tf.shape(tensor, tf.int64)
+    margins = tf.stack([tf.reduce_sum(rows[:rank]), tf.reduce_sum(rows[rank + 1 :])])
+    words = tf.pad(tf.reshape(_to_words(tensor), [-1]), [margins * tf.reduce_prod(shape[1:])])
+    joined = _from_words(_chunked(add, words.dtype)(words), tensor.dtype)
+    joined = tf.reshape(joined, tf.concat([[tf.reduce_sum(rows)], shape[1:]], 0))
+    return tf.ensure_shape(joined, tf.TensorShape([None]).concatenate(tensor.shape[1:]))
+
+
+def exchange(payload: bytes, rank: int, lengths: np.ndarray, add: Sum) -> list[bytes]:
     """Gathers bytes: each process fills its own stretch of a buffer that is otherwise zero."""
-    lengths = np.zeros(processes, np.int64)
-    lengths[rank] = len(payload)
-    ends = np.cumsum(add(tf.constant(lengths)).numpy()).tolist()
+    ends = np.cumsum(lengths).tolist()
     starts = [0, *ends[:-1]]
     # Engines keep a buffer for each length that they have seen, so only a few lengths are used.
     chunk = min(_BUCKET_WORDS, max(256, 1 << (ends[-1] // 4).bit_length()))
@@ -42,12 +59,11 @@ def exchange(payload: bytes, rank: int, processes: int, add: Sum) -> list[bytes]
 
 
 def _sum_fused(tensors: Sequence[tf.Tensor], add: Sum) -> list[tf.Tensor]:
-    for tensor in tensors:
-        if not tensor.shape.is_fully_defined():
-            raise ValueError(
-                f"A collective needs a static shape, not {tensor.shape}. Use tf.ensure_shape."
-            )
     sums = list(tensors)
+    for index, tensor in enumerate(tensors):
+        if not tensor.shape.is_fully_defined():
+            total = _chunked(add, tensor.dtype)(tf.reshape(tensor, [-1]))
+            sums[index] = tf.ensure_shape(tf.reshape(total, tf.shape(tensor)), tensor.shape)
     for bucket in _buckets(tensors):
         vectors = [tf.reshape(tensors[index], [-1]) for index in bucket]
         parts = tf.split(add(tf.concat(vectors, 0)), [vector.shape[0] for vector in vectors])
@@ -56,8 +72,27 @@ def _sum_fused(tensors: Sequence[tf.Tensor], add: Sum) -> list[tf.Tensor]:
     return sums
 
 
+@functools.cache
+def _chunked(add: Sum, dtype: tf.DType) -> Sum:
+    """Sums a vector whose length is known only at run time, in pieces of a fixed length."""
+
+    def in_chunks(vector: tf.Tensor, chunk: int) -> tf.Tensor:
+        length = tf.size(vector, tf.int64)
+        rows = tf.reshape(tf.pad(vector, [[0, chunk - length % chunk]]), [-1, chunk])
+        return tf.reshape(tf.map_fn(add, rows, parallel_iterations=1), [-1])[:length]
+
+    def any_length(vector: tf.Tensor) -> tf.Tensor:
+        return tf.cond(
+            tf.size(vector, tf.int64) < 4 * _SMALL_CHUNK,
+            lambda: in_chunks(vector, _SMALL_CHUNK),
+            lambda: in_chunks(vector, _LARGE_CHUNK),
+        )
+
+    return traced(any_length, tf.TensorSpec([None], dtype))
+
+
 def _buckets(tensors: Sequence[tf.Tensor]) -> Iterator[list[int]]:
-    """Groups the indices of the tensors that are not empty, by dtype and up to a size."""
+    """Groups the indices of the tensors of a known size above zero, by dtype and up to a size."""
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         bucket: list[int] = []
         words = 0
@@ -84,7 +119,7 @@ def _summed_as(dtype: tf.DType) -> tf.DType:
 
 def _bits(dtype: tf.DType) -> tf.DType:
     if not (dtype.is_floating or dtype.is_integer):
-        raise TypeError(f"broadcast takes booleans, integers and floats, not {dtype.name}.")
+        raise TypeError(f"Only booleans, integers and floats can be sent, not {dtype.name}.")
     return {1: tf.int8, 2: tf.int16, 4: tf.int32, 8: tf.int64}[dtype.size]
 
 

@@ -1,0 +1,72 @@
+"""`run`."""
+
+import contextlib
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from absl import flags
+
+from neurst_like.cli import options
+from neurst_like.console import Console
+from neurst_like.errors import ConfigError, Crash, TrainingError
+from neurst_like.launch.supervisor import launch
+
+ARGUMENTS = "SCRIPT [its own arguments]"
+PASSES_FLAGS_ON = True
+
+_EXITED = re.compile(r"(?:rank \d+: )?rank \d+ exited with status (\d+)\.")
+
+
+class _ScriptConsole(Console):
+    """Also shows what the chief writes, as it is written, so that progress bars move."""
+
+    def _output(self, stream: str, text: str) -> None:
+        print(text, end="", file=getattr(sys, stream), flush=True)
+
+
+def define(values: flags.FlagValues) -> None:
+    options.define_job(values)
+    flags.DEFINE_string(
+        "log_dir",
+        None,
+        "A folder for each rank's output. By default a temporary one, kept only after a crash.",
+        values,
+    )
+
+
+def run(values: flags.FlagValues, arguments: list[str]) -> int:
+    if not arguments:
+        raise ConfigError("Name a script: python -m neurst_like run [flags] script.py.")
+    path, *own = arguments
+    if not Path(path).is_file():
+        raise ConfigError(f"There is no script at '{path}'. Flags have the form --name=value.")
+    options.check_job(values)
+    with contextlib.ExitStack() as stack:
+        commits = stack.enter_context(tempfile.TemporaryDirectory(prefix="neurst-like-commits-"))
+        log_dir = Path(values.log_dir or tempfile.mkdtemp(prefix="neurst-like-logs-"))
+        logs = stack.enter_context(contextlib.ExitStack())
+        if not values.log_dir:
+            logs.callback(shutil.rmtree, log_dir, ignore_errors=True)
+        given = {
+            "path": path,
+            "arguments": own,
+            "terminal": sys.stdout.isatty(),
+            "commits": commits if values.max_restarts else None,
+        }
+        job = options.job(values, "neurst_like.hvd.script:run", log_dir, False, arguments=given)
+        try:
+            launch(job, stack.enter_context(contextlib.closing(_ScriptConsole())))
+        except Crash as crash:
+            if not options.is_chief(values):  # The chief's host has every rank's log.
+                raise
+            logs.pop_all()
+            raise Crash(f"{crash}\n\nEach rank's output is in {log_dir}.") from None
+        except TrainingError as error:
+            if not (exited := _EXITED.match(str(error))):
+                raise
+            print(error, file=sys.stderr)
+            return int(exited[1])
+    return 0

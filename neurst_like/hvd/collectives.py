@@ -1,0 +1,182 @@
+"""Collectives of tensors, variables and objects.
+
+Ranks pair their calls by order, so each function takes Horovod's `name` and has no use for it.
+"""
+
+import functools
+import importlib
+import importlib.util
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from neurst_like import private
+from neurst_like.contracts.peers import Errand
+from neurst_like.errors import ConfigError
+from neurst_like.hvd import session
+from neurst_like.hvd.absent import global_process_set, require_all_ranks
+from neurst_like.hvd.reduction import Average, Compression, Reduction, Sum
+
+# Horovod's choice, which takes lambdas too. Plain pickle raises on what it can't take.
+_pickler = importlib.import_module(
+    "cloudpickle" if importlib.util.find_spec("cloudpickle") else "pickle"
+)
+
+# AutoGraph would spend seconds of a script's start rewriting code that needs none of it.
+_as_written = tf.autograph.experimental.do_not_convert
+
+
+def _also_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Horovod's Keras modules call the first argument `value`."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        first = [kwargs.pop("value")] if "value" in kwargs else []
+        return function(*first, *args, **kwargs)
+
+    return _as_written(call)
+
+
+@_also_value
+def allreduce(tensor: Any, average: bool | str | None = None, **options: Any) -> Any:
+    """The mean over ranks of a tensor or `tf.IndexedSlices`. Options are `grouped_allreduce`'s."""
+    # In Horovod's Keras modules, the second argument is the name.
+    average = None if isinstance(average, str) else average
+    return grouped_allreduce([tensor], average, **options)[0]
+
+
+@_as_written
+def grouped_allreduce(
+    tensors: Sequence[Any],
+    average: bool | None = None,
+    *,
+    op: int | None = None,
+    compression: Any = Compression.none,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    device_dense: str = "",
+    device_sparse: str = "",
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: Any = global_process_set,
+) -> list[Any]:
+    """Reduces each of `tensors` over ranks by `op`, which is `Average` unless given."""
+    require_all_ranks(process_set)
+    if op is not None and average is not None:
+        raise ConfigError("Give op or average, not both.")
+    if op is None:
+        op = Average if average is None or average else Sum
+    reduction = Reduction(
+        op, compression, prescale_factor, postscale_factor, device_dense, device_sparse
+    )
+    return reduction(tensors)
+
+
+@_also_value
+def allgather(
+    tensor: Any,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: Any = global_process_set,
+) -> tf.Tensor:
+    """Every rank's tensor, joined along the first axis, whose length may differ by rank."""
+    require_all_ranks(process_set)
+    backend, tensor = session.backend(), tf.convert_to_tensor(tensor)
+    if tensor.shape.rank == 0:
+        raise ConfigError("allgather needs a first axis to join along. Give it [x], not x.")
+
+    @tf.custom_gradient
+    def gather(mine: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
+        joined, rows = backend.peers.all_gather(tf.stop_gradient(mine))
+
+        def gradient(upstream: Any) -> tf.Tensor:
+            mean = allreduce(tf.convert_to_tensor(upstream))
+            return tf.split(mean, rows, num=backend.size)[backend.rank]
+
+        return joined, gradient
+
+    return gather(tensor)
+
+
+@_also_value
+def broadcast(
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: Any = global_process_set,
+) -> tf.Tensor:
+    """`root_rank`'s tensor, bit for bit."""
+    require_all_ranks(process_set)
+    backend = session.backend()
+
+    def gradient(upstream: Any) -> tf.Tensor:
+        mean = allreduce(tf.convert_to_tensor(upstream))
+        return mean if backend.rank == root_rank else tf.zeros_like(mean)
+
+    @tf.custom_gradient
+    def send(mine: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
+        return backend.broadcast(tf.stop_gradient(mine), root_rank), gradient
+
+    return send(tf.convert_to_tensor(tensor))
+
+
+@_as_written
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int,
+    process_set: Any = global_process_set,
+    inplace: bool = False,
+) -> None:
+    """Gives `variables` the values that they have on `root_rank`.
+
+    Keras 3 lists the state of its random layers among a model's variables. That is left alone,
+    or every rank would draw the same dropout masks.
+    """
+    require_all_ranks(process_set)
+    variables = list(variables)
+    for variable in variables:
+        if not isinstance(variable, keras.Variable | tf.Variable):
+            raise ConfigError(
+                f"broadcast_variables takes variables, not {type(variable).__name__}. "
+                "Use broadcast for a tensor."
+            )
+    session.backend().broadcast([v for v in variables if not private.is_seed_state(v)], root_rank)
+
+
+@_as_written
+def broadcast_object(
+    obj: Any, root_rank: int = 0, *, name: str | None = None, process_set: Any = global_process_set
+) -> Any:
+    """`root_rank`'s object. In a `tf.function` it is sent once, while the function is traced."""
+    require_all_ranks(process_set)
+    if root_rank not in range(session.size()):
+        raise ConfigError(f"root_rank must be from 0 to {session.size() - 1}, not {root_rank!r}.")
+    is_root = session.rank() == root_rank
+    payloads = _exchange(dumps(obj) if is_root else b"", Errand.EXCHANGE, f"from {root_rank}")
+    return obj if is_root else pickle.loads(payloads[root_rank])
+
+
+@_as_written
+def allgather_object(
+    obj: Any, *, name: str | None = None, process_set: Any = global_process_set
+) -> list[Any]:
+    """Every rank's object, in order of rank."""
+    require_all_ranks(process_set)
+    return gather_objects(obj, Errand.EXCHANGE)
+
+
+def gather_objects(obj: Any, errand: Errand) -> list[Any]:
+    return [pickle.loads(payload) for payload in _exchange(dumps(obj), errand, "from all")]
+
+
+def dumps(obj: Any) -> bytes:
+    return _pickler.dumps(obj)
+
+
+def _exchange(payload: bytes, errand: Errand, detail: str) -> list[bytes]:
+    with tf.init_scope():
+        return session.backend().peers.exchange(payload, errand, detail)

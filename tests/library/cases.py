@@ -1,0 +1,105 @@
+"""A library script, for any backend."""
+
+import contextlib
+import warnings
+
+import keras
+import tensorflow as tf
+from library import problems
+from library.problems import CLASS_WEIGHT, CLASSES, FEATURES, QUIET
+from scripts.jobs import example, record
+
+import neurst_like
+
+backend = neurst_like.get_backend()
+rank, processes = backend.topology.rank, backend.topology.processes
+examples = tf.data.Dataset.from_tensor_slices((FEATURES, CLASSES))
+with backend.scope():
+    model = neurst_like.GradAccumModel(problems.classifier(rank), update_cycle=4)
+    problems.compile_classifier(model, jit_compile=False)
+initial = model.get_weights()
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return FEATURES[8 * index : 8 * index + 8], CLASSES[8 * index : 8 * index + 8]
+
+
+def fitted(data, validation, epochs=2, **options):
+    """Ranks start from different weights."""
+    model.set_weights(initial)
+    options |= {"class_weight": CLASS_WEIGHT, "validation_data": validation}
+    history = model.fit(*data, epochs=epochs, **options, **QUIET)
+    return {"weights": model.get_weights(), "history": history.history}
+
+
+def library_example():
+    names = example("library.py", "--epochs=2")
+    return names["model"].get_weights()
+
+
+def arrays():
+    return fitted([FEATURES, CLASSES, 8], (FEATURES, CLASSES))
+
+
+def dataset():
+    return fitted([examples.batch(8)], examples.batch(5))
+
+
+def py_dataset():
+    return fitted([Batches(workers=2)], Batches())
+
+
+def shards():
+    """On two ranks, five batches on one and four on the other."""
+    mine = backend.shard_dataset(examples.take(9)).batch(2 // processes).prefetch(1)
+    return fitted([mine], mine)
+
+
+def unseeded():
+    """Rank 1's pipeline has another order."""
+    other = tf.data.Dataset.from_tensor_slices((FEATURES[::-1], CLASSES[::-1]))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = fitted([(other if rank else examples).batch(8)], examples.batch(8))
+    return found, sum("rank 0's are sent" in str(warning.message) for warning in caught)
+
+
+def stopped():
+    """Only the last rank has a callback, which stops after the first batch."""
+    stop = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: setattr(model, "stop_training", True)
+    )
+    callbacks = [stop] if rank == processes - 1 else []
+    return fitted([examples.batch(8)], examples.take(8).batch(8), callbacks=callbacks)
+
+
+def split_by_hand():
+    with contextlib.suppress(neurst_like.TrainingError):
+        return model.fit(FEATURES[rank::processes], CLASSES[rank::processes], **QUIET) and "trained"
+
+
+def tagger():
+    with backend.scope():
+        wrapped = neurst_like.GradAccumModel(problems.tagger(), update_cycle=4)
+    return problems.train_tagger(wrapped, jit_compile=False)
+
+
+def stock_fit():
+    """Each process trains on its part of a batch of 8."""
+    with backend.scope():
+        own = problems.classifier()
+        optimizer = backend.wrap_optimizer(keras.optimizers.SGD(0.5))
+        own.compile(optimizer, "crossentropy")
+    if rank:
+        optimizer.learning_rate = 9.0
+    batches = backend.shard_dataset(examples.take(16)).batch(8 // processes)
+    own.fit(batches, epochs=2, class_weight=CLASS_WEIGHT, **QUIET)
+    return own.get_weights()
+
+
+cases = [arrays, dataset, py_dataset, shards, unseeded, stopped, split_by_hand]
+record(backend, [*cases, tagger, stock_fit, library_example])

@@ -1,0 +1,102 @@
+"""`GradAccumModel`'s Keras interface, in one process."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from library import problems
+from library.problems import CLASSES, FEATURES, QUIET, TOKENS, WEIGHTS, assert_close
+
+from neurst_like import ConfigError, GradAccumModel
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    model = GradAccumModel(problems.classifier(), micro_batch_size=3)
+    return problems.compile_classifier(model, jit_compile=False)
+
+
+def test_each_of_kerass_reductions_is_kept_while_sequence_lengths_vary():
+    def train(wrap, **options):
+        keras.utils.set_random_seed(0)
+        tokens = keras.Input([None], dtype="int64")
+        embedded = keras.layers.Embedding(6, 2, mask_zero=True)(tokens)
+        pooled = keras.layers.GlobalAveragePooling1D()(embedded)
+        heads = [
+            keras.layers.Dense(2, name=name)(source)
+            for name, source in (("each", embedded), ("weighed", pooled), ("summed", pooled))
+        ]
+        model = wrap(keras.Model(tokens, heads))
+        losses = [
+            keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=1),
+            keras.losses.Huber(reduction="mean_with_sample_weight"),
+            keras.losses.MeanSquaredError(reduction="sum"),
+        ]
+        model.compile(keras.optimizers.SGD(0.1), losses, [1.0, 2.0, 0.1], **options)
+
+        def batches():
+            for rows, length in ((slice(8), 5), (slice(8, 16), 3), (slice(16, 22), 4)):
+                x, y, weights = TOKENS[rows, :length], FEATURES[rows, :2], WEIGHTS[rows]
+                yield x, (x % 2, y, y), (np.ones(x.shape), weights, weights)
+
+        return model.fit(batches(), **QUIET).history, model.get_weights()
+
+    ours = train(lambda model: GradAccumModel(model, update_cycle=4), jit_compile=False)
+    assert_close(ours, train(lambda model: model, run_eagerly=True))
+
+
+def test_callbacks_hear_of_every_batch_and_save_plain_keras(classifier, tmp_path):
+    heard = []
+    callbacks = [
+        keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: heard.append((batch, sorted(logs)))
+        ),
+        keras.callbacks.ModelCheckpoint(tmp_path / "last.keras"),
+        keras.callbacks.EarlyStopping("val_accuracy", min_delta=1.0),
+    ]
+    history = classifier.fit(
+        FEATURES, CLASSES, 8, epochs=5, validation_split=0.25, callbacks=callbacks, verbose=0
+    )
+    assert history.epoch == [0, 1]
+    assert heard == [(batch, ["accuracy", "loss"]) for batch in (0, 1)] * 2
+    saved = keras.saving.load_model(tmp_path / "last.keras")
+    assert type(saved) is keras.Sequential
+    np.testing.assert_equal(saved.get_weights(), classifier.get_weights())
+
+
+def test_two_calls_go_on_as_one_and_epochs_of_steps_go_on_through_the_data(classifier):
+    def weights_after(*fits):
+        classifier.set_weights(start)
+        classifier.optimizer.iterations.assign(0)
+        for arguments in fits:
+            classifier.fit(FEATURES, CLASSES, 6, verbose=0, **arguments)
+        return classifier.get_weights()
+
+    start = classifier.get_weights()
+    whole = weights_after({"epochs": 2})
+    np.testing.assert_equal(weights_after({}, {}), whole)
+    np.testing.assert_equal(weights_after({"epochs": 4, "steps_per_epoch": 2}), whole)
+    assert not np.allclose(weights_after({"epochs": 2, "shuffle": False})[0], whole[0])
+
+
+def test_mistakes_are_named(classifier):
+    class OwnStep(keras.Model):
+        def train_step(self, data):
+            return {}
+
+    examples = tf.data.Dataset.from_tensor_slices((FEATURES, CLASSES))
+    fresh = GradAccumModel(problems.classifier())
+    for words, call in {
+        "compile": lambda: fresh.fit(FEATURES, CLASSES),
+        "Did you mean 'mse'": lambda: fresh.compile(loss="mes"),
+        "always traced": lambda: fresh.compile(loss="mse", run_eagerly=True),
+        "train_step of its own": lambda: GradAccumModel(OwnStep()).compile(loss="mse"),
+        "doesn't fit the model": lambda: classifier.fit(FEATURES[:, :2], CLASSES),
+        "needs targets": lambda: classifier.evaluate(FEATURES),
+        "call its batch": lambda: classifier.fit(examples),
+        "never ends": lambda: classifier.fit(examples.batch(2).repeat()),
+        "no batches": lambda: classifier.fit(examples.take(0).batch(2)),
+        "needs arrays": lambda: classifier.fit(examples.batch(2), validation_split=0.5),
+    }.items():
+        with pytest.raises(ConfigError, match=words):
+            call()
