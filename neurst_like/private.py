@@ -60,9 +60,13 @@ def move_into_current_scope(optimizer: keras.Optimizer) -> None:
 @contextlib.contextmanager
 def outside_strategy(optimizer: keras.Optimizer | None = None) -> Iterator[None]:
     """Hides tf.distribute from Keras, which would scale losses and sum gradients once more."""
+    in_scope = tf.distribute.has_strategy() and tf.executing_eagerly()
     distribute_lib._push_per_thread_mode(distribute_lib._DefaultReplicaThreadMode())
     try:
         with contextlib.ExitStack() as stack:
+            if in_scope:  # The scope would still claim each new variable.
+                graph = tf.compat.v1.get_default_graph()
+                stack.enter_context(_replaced(graph, "_variable_creator_stack", []))
             if optimizer is not None:
                 default = tf.distribute.get_strategy()
                 stack.enter_context(_replaced(optimizer, "_distribution_strategy", default))

@@ -64,6 +64,11 @@ def test_losses_are_not_divided_by_the_replica_count(strategy, undo):
             assert loss([[0.0]], [[2.0]]) == 4.0
 
 
+def test_variables_made_outside_a_strategy_are_plain(strategy):
+    with strategy.scope(), private.outside_strategy():
+        assert not isinstance(tf.Variable(0.0), tf.distribute.DistributedValues)
+
+
 def test_skip_optimizer_sum():
     optimizer = keras.optimizers.SGD()
     assert "self._all_reduce_sum_gradients(" in inspect.getsource(optimizer._backend_update_step)

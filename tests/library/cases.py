@@ -85,7 +85,7 @@ def split_by_hand():
 def tagger():
     with backend.scope():
         wrapped = neurst_like.GradAccumModel(problems.tagger(), update_cycle=4)
-    return problems.train_tagger(wrapped, jit_compile=False)
+        return problems.train_tagger(wrapped, jit_compile=False)
 
 
 def stock_fit():
