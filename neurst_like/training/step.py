@@ -199,15 +199,13 @@ class Step:
         partials = exchange.each(
             lambda local, block: self._accumulation(local, block, index, grids), blocks
         )
-        with tf.control_dependencies(tf.nest.flatten(partials)):
-            ready = tf.timestamp()
+        ready = _time_of(partials)
         # From the back, which is the order in which the backward pass makes them.
         first, *others = zip(*partials, strict=True)
         pairs = list(zip(self._sums[1:], others, strict=True))
         totals = [part.reduce(each, exchange) for part, each in reversed(pairs)]
         totals.append(self._first.reduce(first, exchange, stop))
-        with tf.control_dependencies(tf.nest.flatten(totals)):
-            delay = tf.reshape(tf.timestamp() - ready, [1])
+        delay = tf.reshape(_time_of(totals) - ready, [1])
         return [list(mine) for mine in zip(*reversed(totals), strict=True)], delay
 
     def _verdict(
@@ -267,3 +265,9 @@ class Step:
         if self.grid.size:
             lost += tf.concat(list(map(lambda s, t: s.rounded_to_zero(t), self._sums, totals)), 0)
         return tally, lost
+
+
+def _time_of(tensors: Any) -> tf.Tensor:
+    # Through `identity`: to depend on a function's call is not to wait for its results.
+    with tf.control_dependencies([tf.identity(tensor) for tensor in tf.nest.flatten(tensors)]):
+        return tf.timestamp()

@@ -56,7 +56,8 @@ def test_parity_passes_a_seeded_task_and_catches_an_unseeded_one(cli):
     assert "All are equal" in equal.out
     caught = cli(*flags, "--gin_param=small_model.unseeded = True")
     assert caught.status == 1
-    assert "horovod first differs from single at step 1, in sequential/" in caught.out
+    # The first step's learning rate is zero.
+    assert "horovod first differs from single at step 2, in sequential/" in caught.out
     assert "unseeded random numbers" in caught.err
 
 

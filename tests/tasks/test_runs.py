@@ -103,13 +103,14 @@ def test_exports_take_raw_input_and_run_without_this_package(cli, runs, tmp_path
         import json, sys
         sys.modules["neurst_like"] = sys.modules["sentencepiece"] = None
         import tensorflow as tf
-        table = tf.saved_model.load("bike_sharing").signatures["serving_default"]
+        models = {n: tf.saved_model.load(n) for n in ("bike_sharing", "translation", "cifar10")}
+        table = models["bike_sharing"].signatures["serving_default"]
         row = {k: tf.zeros([1], s.dtype) for k, s in table.structured_input_signature[1].items()}
         image = tf.io.encode_png(tf.zeros([20, 30, 3], tf.uint8))[None]
-        text = tf.saved_model.load("translation").serve(tf.constant(["a big dog runs."]))
+        text = models["translation"].serve(tf.constant(["a big dog runs."]))
         print(json.dumps([
             table(**row)["prediction"].numpy().item(),
-            tf.saved_model.load("cifar10").serve(image)["class"].numpy()[0].decode(),
+            models["cifar10"].serve(image)["class"].numpy()[0].decode(),
             text["translation"].numpy()[0].decode(),
             text["score"].numpy().item(),
         ]))
