@@ -12,6 +12,10 @@ class _CallableList(list[Any]):
         return self
 
 
+def _also_callable(listed: Any) -> property:
+    return property(lambda optimizer: _CallableList(listed.fget(optimizer)))
+
+
 @functools.cache
 def restore_spellings() -> None:
     """Adds `optimizer.lr`, `optimizer.variables()` and `compile(experimental_run_tf_function=)`."""
@@ -24,8 +28,7 @@ def restore_spellings() -> None:
         _CallableList, lambda items: (items, None), lambda _, items: list(items), namespace="keras"
     )
     for owner in (keras.Optimizer, keras.optimizers.LossScaleOptimizer):
-        read = owner.variables.fget
-        owner.variables = property(lambda optimizer, read=read: _CallableList(read(optimizer)))
+        owner.variables = _also_callable(owner.variables)
 
     # Where it is defined: Keras won't compile a loaded model whose class overrides `compile`.
     owner = next(base for base in keras.Model.__mro__ if "compile" in vars(base))

@@ -186,6 +186,6 @@ def _checked(batch: Any) -> Batch:
 
 
 def _round_length(batches: list[Batch], steps: int, seconds: float) -> int:
-    size = sum(leaf.nbytes for leaf in optree.tree_leaves(batches))
+    size = sum(leaf.nbytes for batch in batches for leaf in optree.tree_leaves(batch))
     fits = steps * min(_ROUND_SECONDS / seconds, _ROUND_BYTES / max(size, 1))
     return max(1, min(_ROUND_STEPS, int(fits)))
