@@ -26,6 +26,7 @@ def open_door(cluster: Membership) -> socket.socket:
     if not cluster.directory:
         return network.listen(cluster.coordinator, cluster.ports)
     if cluster.directory == "pmix":
+        pmi.first_host()  # So that the chief fails, or sets PMIx up, as the others do.
         return network.listen(network.EVERY_INTERFACE, cluster.ports)
     host = _own_name(cluster)
     with contextlib.ExitStack() as on_failure:

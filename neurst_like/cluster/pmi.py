@@ -47,6 +47,9 @@ def look_up() -> str | None:
 @functools.cache
 def first_host() -> str:
     """Asks Open MPI's PMIx server, from a child, since the library starts threads."""
+    # With PMIx's shared-memory store, a rank's second client finds nothing and MPI_Init aborts.
+    # This stays set for the workers, and every rank must have it.
+    os.environ["PMIX_MCA_gds"] = "hash"  # noqa: SIM112
     command = [sys.executable, "-m", __name__, _pmix_library()]
     try:
         asked = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS)

@@ -86,13 +86,13 @@ def test_on_one_machine_a_worker_can_still_start_mpi(site, reference, launcher, 
 def test_asking_open_mpi_for_rank_0s_host_does_not_spoil_mpi_init(site):
     hosts = site("launcher", "a", "b")
     code = """if True:
-        import ctypes
+        import ctypes, os
         from neurst_like.cluster import pmi
         first, mpi = pmi.first_host(), ctypes.CDLL("libmpi.so.40", ctypes.RTLD_GLOBAL)
-        print(f"found {first} {mpi.MPI_Init(None, None)} {mpi.MPI_Finalize()}")
+        os.write(1, f"found {first} {mpi.MPI_Init(None, None)} {mpi.MPI_Finalize()}\\n".encode())
     """
-    start = open_mpi("-mca", "plm_rsh_agent", hosts.remote_shell(), "-H", "b,a", "-n", 2)
-    assert hosts.start(0, [*start, sys.executable, "-c", code]).expect(0).count("found b 0 0") == 2
+    start = open_mpi("-mca", "plm_rsh_agent", hosts.remote_shell(), "-H", "b:2,a", "-n", 3)
+    assert hosts.start(0, [*start, sys.executable, "-c", code]).expect(0).count("found b 0 0") == 3
 
 
 @backends
