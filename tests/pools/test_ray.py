@@ -65,7 +65,10 @@ class Cluster:
         return self.site.command(self.head, *arguments, RAY_ADDRESS=self.address)
 
     def _start(self, host, *flags):
-        hidden = ["sh", "-c", f'mount -t tmpfs none {self.site.home} && exec "$@"', "sh"]
+        # `ip netns exec` gives each command its own mounts. The driver needs the head's sockets.
+        private = [self.site.home, *([self.site.scratch] if host != self.head else [])]
+        mounts = "".join(f"mount -t tmpfs none {folder} && " for folder in private)
+        hidden = ["sh", "-c", f'{mounts}exec "$@"', "sh"]
         ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
         flags = [*flags, f"--node-ip-address={host.address}", "--object-store-memory=100000000"]
         return self.site.start(host, *hidden, *ray, *flags, "--disable-usage-stats", cwd="/")
