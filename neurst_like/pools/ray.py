@@ -9,7 +9,7 @@ from neurst_like import extras
 from neurst_like.errors import ConfigError
 from neurst_like.pools.pool import Need, Pool, Visit
 
-_SETTLE_SECONDS = 2.0
+_SETTLE_SECONDS = 15.0
 _RETURN_SECONDS = 5.0
 
 
@@ -41,8 +41,11 @@ class RayPool(Pool):
         self._groups = self._groups or [new_group([self._bundle] * need.least, "PACK")]
         if len(self._groups) == 1 and need.most > need.least and self._seats():
             self._groups += [new_group([self._bundle]) for _ in range(need.most - need.least)]
+            # Starting small would cost a restart, so wait for what the live nodes could hold.
             deadline = time.monotonic() + _SETTLE_SECONDS
-            while len(self._seats()) < need.most and time.monotonic() < deadline:
+            while len(self._seats()) < min(need.most, self._capacity()):
+                if time.monotonic() > deadline:
+                    break
                 time.sleep(0.1)
         return len(self._seats())
 
@@ -100,6 +103,11 @@ class RayPool(Pool):
                     ) from None
         cpus = self._need.most * self._bundle["CPU"]
         self._ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level="WARNING")
+
+    def _capacity(self) -> int:
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        wanted = self._bundle.items()
+        return sum(int(min(node.get(kind, 0) // n for kind, n in wanted)) for node in nodes)
 
     def _seats(self) -> list[tuple[Any, int]]:
         """Each bundle that is ours, with its group, or none while the first group waits."""

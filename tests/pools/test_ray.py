@@ -68,7 +68,8 @@ class Cluster:
         # `ip netns exec` gives each command its own mounts. The driver needs the head's sockets.
         private = [self.site.home, *([self.site.scratch] if host != self.head else [])]
         mounts = "".join(f"mount -t tmpfs none {folder} && " for folder in private)
-        hidden = ["sh", "-c", f'{mounts}exec "$@"', "sh"]
+        named = f"hostname {host.address}"  # As in a pod, its name leads to its address.
+        hidden = ["unshare", "--uts", "sh", "-c", f'{mounts}{named} && exec "$@"', "sh"]
         ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
         flags = [*flags, f"--node-ip-address={host.address}", "--object-store-memory=100000000"]
         return self.site.start(host, *hidden, *ray, *flags, "--disable-usage-stats", cwd="/")
