@@ -27,7 +27,7 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     if not arguments:
         raise ConfigError(f"Name an engine to install: {' or '.join(builds.ENGINES)}.")
-    options = {name: values[name].value for name in builds.OPTIONS if values[name].present}
+    options = {name: bool(values[name].value) for name in builds.OPTIONS if values[name].present}
     builds.require_options(arguments, options)
     say = functools.partial(print, flush=True)
     for engine in arguments:

@@ -55,7 +55,7 @@ def run(name: str, values: flags.FlagValues, arguments: list[str]) -> int:
     request = Request(
         replicas=1 if values.replicas is None else values.replicas,
         others=[flag.serialize() for flag in others],
-        **{key: values[key].value for key in _REQUESTED},
+        **{key: getattr(values, key) for key in _REQUESTED},
     )
     if name == "train":
         options.read_config(values)  # Before a folder is made.

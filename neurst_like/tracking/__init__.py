@@ -4,6 +4,5 @@ from collections.abc import Callable
 from typing import Any
 
 from neurst_like.tracking.mlflow import MLflow
-from neurst_like.tracking.mlrun import MLRun
 
-GIN_NAMES: tuple[Callable[..., Any], ...] = (MLflow, MLRun)
+GIN_NAMES: tuple[Callable[..., Any], ...] = (MLflow,)
