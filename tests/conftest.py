@@ -11,6 +11,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a group of processes, or else a module's fixtures, go to one xdist worker."""
+    for item in items:
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        shared = hasattr(item.module, "outcome") and {"backend", "replicas"} <= given.keys()
+        name = f"{given['backend']}-{given['replicas']}" if shared else item.module.__name__
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(name))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _one_import_for_all_jobs():
     """Workers can import `support`, and every job forks from one import of TensorFlow."""

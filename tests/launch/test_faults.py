@@ -72,7 +72,7 @@ def test_a_job_restarts_by_itself_and_loses_nothing(
     cli, tmp_path, unbroken, backend, action, cause
 ):
     bindings = fault(action, 7, rank=1, once=tmp_path / "once")
-    stall = 5 if action == "SIGSTOP" else 120
+    stall = 15 if action == "SIGSTOP" else 120
     flags = {"backend": backend, "replicas": 2, "max_restarts": 1, "stall_timeout": stall}
     done = cli(*train(tmp_path / "run", *bindings, **flags))
     assert done.status == 0, done.err
@@ -83,7 +83,7 @@ def test_a_job_restarts_by_itself_and_loses_nothing(
 
 
 def test_a_rank_that_hangs_in_the_users_code_is_named(cli, tmp_path):
-    flags = {"backend": "byteps", "replicas": 2, "stall_timeout": 5}
+    flags = {"backend": "byteps", "replicas": 2, "stall_timeout": 15}
     done = cli(*train(tmp_path, *fault("hang", 2, rank=1), **flags))
     assert done.status == 1
     assert done.err.startswith("error: rank 1 stalled")
