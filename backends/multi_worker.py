@@ -36,10 +36,8 @@ class MultiWorkerMirrored(Backend):
         super().__init__(topology)
 
     def sum(self, vector: tf.Tensor) -> tf.Tensor:
-        # The engine pairs collectives by the call of the graph and by the iteration of any loop,
-        # and hangs when ranks cut a loop of steps into different calls. So the key is fixed, and
-        # the collective is kept out of the loop's frame.
-        private.key_collectives_by_trace()
+        # The engine pairs collectives by the iteration of any loop round them too, and hangs when
+        # ranks cut a loop of steps into different calls. A call that is not inlined is in no loop.
         apart = {"_noinline": True}
         return tf.function(self._sum, autograph=False, experimental_attributes=apart)(vector)
 

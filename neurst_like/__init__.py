@@ -10,6 +10,7 @@ from typing import Any
 _HOMES = {
     "Backend": "contracts.backend",
     "ConfigError": "errors",
+    "DataService": "training.data_service",
     "Engine": "contracts.engine",
     "GradAccumModel": "training.model",
     "InverseSquareRoot": "training.schedules",
@@ -30,11 +31,13 @@ _HOMES = {
     "WarmStart": "training.weights",
     "WarmUp": "training.schedules",
     "get_backend": "backends.registry",
+    "train_on": "pools.commands",
 }
 
 __all__ = [
     "Backend",
     "ConfigError",
+    "DataService",
     "Engine",
     "GradAccumModel",
     "InverseSquareRoot",
@@ -55,6 +58,7 @@ __all__ = [
     "WarmStart",
     "WarmUp",
     "get_backend",
+    "train_on",
 ]
 
 

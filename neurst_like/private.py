@@ -85,11 +85,6 @@ def skip_optimizer_sum(optimizer: keras.Optimizer) -> None:
     getattr(optimizer, "inner_optimizer", optimizer)._all_reduce_sum_gradients = list
 
 
-def key_collectives_by_trace() -> None:
-    """Has MultiWorkerMirrored key a collective once, and not anew at each call of its graph."""
-    cross_device_utils.CollectiveReplicaLauncher._prefer_unique_instance_key = False
-
-
 def configure_coordination(workers: int, timeout_seconds: int) -> None:
     """Sets how long MultiWorkerMirrored waits for a silent or late worker: 10 s, left alone."""
     context.context().configure_coordination_service(

@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a group of processes, or else a module's fixtures, go to one xdist worker."""
+    """Tests that share a group of processes, or else a module, go to one xdist worker."""
     for item in items:
         given = getattr(getattr(item, "callspec", None), "params", {})
         shared = hasattr(item.module, "outcome") and {"backend", "replicas"} <= given.keys()

@@ -183,11 +183,3 @@ def test_loss_matcher():
         for term, output in zip(matcher.terms(outputs, outputs, None), outputs, strict=True)
     ]
     assert found == [("a", "mse", 2.0, True), ("b", "mae", 3.0, True)]
-
-
-def test_key_collectives_by_trace(monkeypatch):
-    launcher = cross_device_utils.CollectiveReplicaLauncher
-    monkeypatch.setattr(launcher, "_prefer_unique_instance_key", True)
-    assert launcher._use_unique_instance_key(None)
-    private.key_collectives_by_trace()
-    assert not launcher._use_unique_instance_key(None)

@@ -87,6 +87,14 @@ HOROVOD = Recipe(
             'string(REPLACE "-O2 -g" "-O2" CMAKE_CXX_FLAGS_RELWITHDEBINFO',
             "Debug information and -O3 make the build much slower and the library much larger.",
         ),
+        Edit(
+            "horovod/common/gloo/gloo_context.cc",
+            "  device_attr.iface = gloo_iface_;\n  device_attr.ai_family = AF_UNSPEC;\n"
+            "  auto dev = CreateDevice(device_attr);\n\n",
+            "  device_attr.iface = global_context.gloo_iface_;\n"
+            "  device_attr.ai_family = AF_UNSPEC;\n  auto dev = CreateDevice(device_attr);\n\n",
+            "A process set forgot HOROVOD_GLOO_IFACE, and listened where the host's name pointed.",
+        ),
         *_WAKE_ON_WORK,
     ),
     environment={

@@ -14,6 +14,7 @@ from neurst_like.config import files
 from neurst_like.console import Console
 from neurst_like.errors import ConfigError, suggest
 from neurst_like.launch.job import Job
+from neurst_like.launch.roster import keeping_members
 from neurst_like.launch.supervisor import launch
 from neurst_like.remote.folder import local_path
 from neurst_like.remote.mirror import fetched, is_url, published
@@ -54,7 +55,7 @@ def output(values: flags.FlagValues, name: str) -> Iterator[Path]:
     if "backend" in values and not options.is_chief(values):
         yield Path(name)
     else:
-        with published(name) as path:
+        with keeping_members(), published(name) as path:
             yield path
 
 
@@ -82,4 +83,5 @@ def call(values: flags.FlagValues, function: str, newest: int | None = 1, **argu
             job = options.job(values, target, logs, exact, arguments=arguments)
         else:
             job = Job(registry.REFERENCE, 1, target, logs, arguments)
-        return launch(job, stack.enter_context(contextlib.closing(Console())))[0]
+        results = launch(job, stack.enter_context(contextlib.closing(Console())))
+        return results[0] if results else None  # A host that only serves has no worker.

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import time
 import zlib
 from pathlib import Path
@@ -30,11 +31,17 @@ def define(values: flags.FlagValues) -> None:
         "The run's folder or URL, where an earlier run is resumed. By default a new one in runs/.",
         values,
     )
+    flags.DEFINE_string("trace", None, "FIRST-LAST: write a profile of those steps.", values)
     options.define_job(values)
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.check_job(values)
+    if values.trace:
+        if not (steps := re.fullmatch(r"(\d+)-(\d+)", values.trace)):
+            raise ConfigError(f"--trace={values.trace} is not a range of steps, such as 10-15.")
+        binding = f"Trainer.trace_steps = ({int(steps[1])}, {int(steps[2])})"
+        values["gin_param"].value = [*values.gin_param, binding]
     config = options.read_config(values)
     if not options.is_chief(values):
         launch(_job(values, config, Path()), Console())  # Only rank 0 uses the folder.
@@ -73,10 +80,10 @@ def _default_folder(values: flags.FlagValues) -> str:
         # The same again after a requeue, and another for a step that trains something else.
         command = zlib.crc32(repr([values.backend, values.gin_file, values.gin_param]).encode())
         return f"runs/{stem}-slurm{job}-{command:08x}"
-    return sagemaker.model_dir(os.environ) or str(_new_folder(stem))
+    return sagemaker.model_dir(os.environ) or str(new_folder(stem))
 
 
-def _new_folder(name: str) -> Path:
+def new_folder(name: str) -> Path:
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for number in itertools.count(1):
         folder = Path("runs") / (stem if number == 1 else f"{stem}-{number}")

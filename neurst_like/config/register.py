@@ -14,6 +14,7 @@ from neurst_like.tasks import catalogue
 from neurst_like.tasks.digits import digits_data, digits_model
 from neurst_like.tasks.supervised import SupervisedTask
 from neurst_like.training.compression import PowerSGD, SixteenBits
+from neurst_like.training.data_service import DataService
 from neurst_like.training.local_steps import LocalSteps
 from neurst_like.training.monitors import KeepBest, StopAtTarget
 from neurst_like.training.pruning import Pruning
@@ -34,7 +35,7 @@ def scaled_rate(rate: float, per_examples: int) -> float:
 
 
 _OURS = (
-    *(Trainer, SupervisedTask, digits_data, digits_model),
+    *(Trainer, SupervisedTask, DataService, digits_data, digits_model),
     *(WarmUp, InverseSquareRoot, scaled_rate, StopAtTarget, KeepBest, WarmStart, Pruning),
     *(SixteenBits, PowerSGD, LocalSteps),
     *catalogue.GIN_NAMES,

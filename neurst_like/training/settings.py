@@ -163,6 +163,8 @@ def training_batches(
         if isinstance(data, Source):
             batches = SourceBatches(data, cut, s.seed)
         else:
+            if s.exact:
+                data.require_fixed_order()
             batches = data.batches(cut, s.seed)
     if batches.count < replicas:
         observer.warn(

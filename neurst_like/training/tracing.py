@@ -19,12 +19,12 @@ class Trace(Addon):
         self._running = False
 
     @staticmethod
-    def check(steps: tuple[int, int], taken: int, last_step: int) -> None:
+    def check(steps: tuple[int, int], last_step: int) -> None:
         pair = isinstance(steps, list | tuple) and [type(step) for step in steps] == [int, int]
-        if not pair or not taken < steps[0] <= steps[1] <= last_step:
+        if not pair or not 0 < steps[0] <= steps[1] <= last_step:
             raise ConfigError(
                 f"trace_steps is {steps!r}. Give the first and the last step to trace, from "
-                f"{taken + 1} to {last_step}."
+                f"1 to {last_step}."
             )
 
     def next_pause(self, step: int) -> int | None:

@@ -112,7 +112,9 @@ class Trainer(settings.Settings):
         found = keeper.resume(cadence.last_step, model.optimizer)
         taken = found.step if found else 0
         if self.trace_steps is not None:
-            Trace.check(self.trace_steps, taken, cadence.last_step)
+            Trace.check(self.trace_steps, cadence.last_step)
+            if self.trace_steps[0] <= taken:
+                observer.warn(f"No trace is written: the run is already at step {taken}.")
         hyperparameters = settings.hyperparameters(self, model.optimizer) | {"xla": step.uses_xla}
         outputs = None
         if folder:

@@ -10,6 +10,8 @@ import tensorflow as tf
 from neurst_like.contracts.backend import Backend
 from neurst_like.errors import NotFiniteError, TrainingError
 
+_VALUES_AT_ONCE = 1 << 22
+
 
 class Variables:
     """The model's weights and the optimizer's, named by position as checkpoints name them."""
@@ -34,8 +36,15 @@ class Variables:
 
     def broadcast(self) -> None:
         """A collective: gives every process the chief's values."""
-        if self._backend.topology.processes > 1:
-            self._backend.broadcast(list(self.named.values()))
+        if self._backend.topology.processes == 1:
+            return
+        group: list[keras.Variable] = []
+        for variable in self.named.values():  # Some at a time, since each is copied on its way.
+            if sum(member.shape.num_elements() for member in group) >= _VALUES_AT_ONCE:
+                self._backend.broadcast(group)
+                group = []
+            group.append(variable)
+        self._backend.broadcast(group)
 
     def snapshot(self, step: int) -> dict[str, tf.Tensor]:
         """A collective: the values as they are now, if every replica has the same weights.
@@ -55,7 +64,7 @@ class Variables:
 
     def to_arrays(self, step: int, snapshot: Mapping[str, tf.Tensor]) -> dict[str, np.ndarray]:
         """Off the training thread: a snapshot as arrays, if the last update left it finite."""
-        arrays = {name: np.asarray(tensor.numpy()) for name, tensor in snapshot.items()}
+        arrays = {name: _as_array(tensor) for name, tensor in snapshot.items()}
         for name in arrays:
             variable = self.named[name]
             may_be_infinite = name.startswith("model/") and not variable.trainable
@@ -74,6 +83,12 @@ class Variables:
                 sums = [_checksum(backend.copies(weight)[local]) for weight in self._weights]
                 checksums.append(tf.cast(tf.stack(sums), tf.int64))
         return values, backend.sum_each(checksums)[0] == checksums[0] * backend.size
+
+
+def _as_array(tensor: tf.Tensor) -> np.ndarray:
+    """Shares a large CPU tensor's memory, which `numpy()` would copy."""
+    shares = tensor.dtype == tf.float32 and tensor.shape.rank and "CPU" in tensor.backing_device
+    return np.asarray(memoryview(tensor) if shares else tensor.numpy())
 
 
 def _checksum(variable: tf.Variable) -> tf.Tensor:

@@ -28,6 +28,7 @@ def assert_refused(done, *phrases):
         (["train"], "--gin_file=configs/digits.gin"),
         (["train", "--gin_file=configs/digit.gin"], "Did you mean 'configs/digits.gin'?"),
         (["train", f"--gin_file={SMALL}", "--gin_param=DATA=/a/b"], "text is in quotes"),
+        (["train", "--trace=5"], "such as 10-15"),
         (["install", "horovd"], "horovod"),
     ],
 )

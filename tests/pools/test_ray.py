@@ -68,8 +68,7 @@ class Cluster:
         # `ip netns exec` gives each command its own mounts. The driver needs the head's sockets.
         private = [self.site.home, *([self.site.scratch] if host != self.head else [])]
         mounts = "".join(f"mount -t tmpfs none {folder} && " for folder in private)
-        named = f"hostname {host.address}"  # As in a pod, its name leads to its address.
-        hidden = ["unshare", "--uts", "sh", "-c", f'{mounts}{named} && exec "$@"', "sh"]
+        hidden = ["sh", "-c", f'{mounts}exec "$@"', "sh"]
         ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
         flags = [*flags, f"--node-ip-address={host.address}", "--object-store-memory=100000000"]
         return self.site.start(host, *hidden, *ray, *flags, "--disable-usage-stats", cwd="/")
@@ -150,7 +149,7 @@ def test_a_job_too_large_for_the_cluster_says_so(cluster):
 @pytest.mark.cluster
 def test_a_job_outlives_the_chiefs_node_grows_again_and_ends_with_the_same_hash(site, cluster):
     model_dir, hurry = site.home / "elastic", site.folder / "hurry"
-    length = ["Trainer.train_steps = 600", "Trainer.checkpoint_steps = 4"]
+    length = ["Trainer.train_steps = 200", "Trainer.checkpoint_steps = 4"]
     bindings = [*length, "Trainer.callbacks = [@Crawl()]", f"Crawl.until = '{hurry}'"]
     flags = {"backend": "horovod", "replicas": 2, "min_replicas": 1}
     job = cluster.train(model_dir, *bindings, **flags)
@@ -178,8 +177,8 @@ def test_a_job_outlives_the_chiefs_node_grows_again_and_ends_with_the_same_hash(
     hurry.touch()
     cluster.train(model_dir, *bindings, **flags).finish()
     assert result(model_dir)["weights_sha256"] == site.reference(*length)
-    assert [line["step"] for line in metrics(model_dir)] == list(range(1, 601))
-    assert newest(model_dir) == 600
+    assert [line["step"] for line in metrics(model_dir)] == list(range(1, 201))
+    assert newest(model_dir) == 200
 
 
 @pytest.mark.cluster

@@ -30,7 +30,6 @@ BINDINGS = ["import table", "SupervisedTask.train = @rows()", "rows.path = 'rows
 # Executors in processes of their own, under a session that was there before the call.
 SESSION = f"""
 import json, neurst_like
-from neurst_like.pools.commands import train_on
 from pyspark.sql import SparkSession
 
 builder = SparkSession.builder.master("local-cluster[2,1,512]").config("spark.ui.enabled", False)
@@ -45,7 +44,7 @@ spark.range(0, 60, 1, 2).selectExpr(
 ).write.partitionBy("year", "shop").parquet("rows.parquet")
 found = dict()
 for backend in {MULTI_PROCESS}:
-    found[backend] = train_on(
+    found[backend] = neurst_like.train_on(
         "spark", "mine.gin", backend, backend=backend, replicas=2, gin_param={BINDINGS}
     )
 found["count"] = spark.range(3).count()

@@ -20,9 +20,9 @@ from support.problems import Problem
 CASES = []
 
 
-def case(*replicas):
+def case(*replicas, only=None):
     def register(function):
-        CASES.append((function, replicas))
+        CASES.append((function, replicas, only))
         return function
 
     return register
@@ -31,8 +31,8 @@ def case(*replicas):
 def run_all(backend, observer, folder):
     importlib.import_module("support.feature_cases")
     results = {}
-    for function, replicas in CASES:
-        if backend.size in replicas:
+    for function, replicas, only in CASES:
+        if backend.size in replicas and backend.name in (only or [backend.name]):
             observer.tick()
             results[function.__name__] = function(backend, Path(folder) / function.__name__)
     return results

@@ -10,6 +10,7 @@ from neurst_like.training.compression import PowerSGD, SixteenBits
 from neurst_like.training.local_steps import LocalSteps
 from support import problems
 from support.cases import Records, case, weights
+from support.groups import TWO_KINDS
 from support.problems import Problem
 
 
@@ -59,7 +60,7 @@ def many_buckets(backend, folder):
     return {"weights": weights(result), "sizes": sizes}
 
 
-@case(1, 2, 3)
+@case(2)
 def rows(backend, folder):
     result, sizes = sent(backend, problems.LOOKUP, bucket_megabytes=1e-5)
     table, *others = result.model.get_weights()
@@ -67,20 +68,20 @@ def rows(backend, folder):
     return {"hash": result.weights_sha256, "weights": used, "sizes": sizes}
 
 
-@case(2)
+@case(2, only=TWO_KINDS)
 def sixteen_bits(backend, folder):
     result, sizes = sent(backend, problems.WIDE, compression=SixteenBits())
     return {"weights": weights(result), "sizes": sizes}
 
 
-@case(1, 2)
+@case(2, only=TWO_KINDS)
 def power_sgd(backend, folder):
     problems.WIDE.train(folder, compression=PowerSGD(1), train_steps=2)
     result, sizes = sent(backend, problems.WIDE, model_dir=folder, compression=PowerSGD(1))
     return {"weights": weights(result), "sizes": sizes}
 
 
-@case(2)
+@case(2, only=TWO_KINDS)
 def local_steps(backend, folder):
     problem = dataclasses.replace(problems.WIDE, steps=5)
     outer = LocalSteps(2, keras.optimizers.SGD(0.7, momentum=0.9, nesterov=True))

@@ -12,11 +12,13 @@ from neurst_like.launch.supervisor import launch
 
 MULTI_PROCESS = ("horovod", "byteps", "multi_worker_mirrored")
 ENGINES = (*MULTI_PROCESS, "mirrored")
+# For what is built on the sum alone: one engine of processes, and the one without.
+TWO_KINDS = ("byteps", "mirrored")
 
 
-def groups(*replicas):
+def groups(*replicas, only=ENGINES):
     """Parametrises a test over every backend at those replica counts."""
-    pairs = [(backend, count) for count in replicas for backend in ENGINES]
+    pairs = [(backend, count) for count in replicas for backend in only]
     pairs = [("single", 1), *pairs] if 1 in replicas else pairs
     return pytest.mark.parametrize(("backend", "replicas"), pairs)
 

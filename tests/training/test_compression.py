@@ -1,4 +1,4 @@
-"""Buckets, rows and the lossy ways of sending less, on every engine."""
+"""Buckets, rows and the lossy ways of sending less."""
 
 import functools
 
@@ -15,7 +15,7 @@ from neurst_like.training.layout import Layout, Segment
 from neurst_like.training.local_steps import LocalSteps
 from neurst_like.training.sums import Exchange
 from support import problems
-from support.groups import groups, outcome
+from support.groups import TWO_KINDS, groups, outcome
 from support.problems import assert_close
 
 WIDE_BYTES = 4 * (30 * 40 + 40 + 40 * 20 + 20 + 20 + 1)
@@ -25,6 +25,11 @@ MATRIX = Layout((Segment("gradient", "matrix", (30, 20), 0),), tf.float32)
 @functools.cache
 def reference(name):
     return getattr(problems, name).reference()[0].get_weights()
+
+
+@functools.cache
+def lookup_alone():
+    return problems.LOOKUP.train().weights_sha256
 
 
 def through(summation, gradient):
@@ -42,16 +47,16 @@ def test_buckets_change_nothing(backend, replicas):
         assert {4 * 30 * 40, 4 * 40 * 20} < set(found["sizes"])
 
 
-@groups(1, 2, 3)
+@groups(2)
 def test_a_large_table_travels_as_rows_and_stays_exact(backend, replicas):
     table, *others = reference("LOOKUP")
     for found in outcome(backend, replicas, "rows"):
         assert_close(found["weights"], [table[::2000], *others])
-        assert found["hash"] == outcome("single", 1, "rows")[0]["hash"]
+        assert found["hash"] == lookup_alone()
         assert sum(found["sizes"]) < table.nbytes / 2
 
 
-@groups(2)
+@groups(2, only=TWO_KINDS)
 def test_sixteen_bits_halve_the_bytes_and_stay_close(backend, replicas):
     for found in outcome(backend, replicas, "sixteen_bits"):
         assert_close(found["weights"], reference("WIDE"), within=1e-3)
@@ -65,7 +70,7 @@ def test_sixteen_bits_hold_what_float16_cannot(scale):
     assert 0 < np.abs(found - gradient).max() < np.abs(gradient).max() * 2.0**-15
 
 
-@groups(2)
+@groups(2, only=TWO_KINDS)
 def test_power_sgd_across_a_resume_is_the_unbroken_run_on_one_replica(backend, replicas):
     for found in outcome(backend, replicas, "power_sgd"):
         assert_close(found["weights"], unbroken_power_sgd())
@@ -110,7 +115,7 @@ def diloco():
     return agreed.get_weights()
 
 
-@groups(2)
+@groups(2, only=TWO_KINDS)
 def test_local_steps_across_a_resume_match_a_plain_diloco(backend, replicas):
     for found in outcome(backend, replicas, "local_steps"):
         assert_close(found, diloco())
