@@ -155,3 +155,9 @@ def test_a_pause_of_a_minute_is_survived_by_default(tmp_path, unbroken):
     finally:
         for launcher in alive(launchers.values()):
             launcher.kill()
+
+
+@pytest.mark.cluster
+def test_eight_mirrored_replicas_reach_the_same_bits(cli, tmp_path, unbroken):
+    assert cli(*train(tmp_path, backend="mirrored", replicas=8)).status == 0
+    assert result(tmp_path)["weights_sha256"] == unbroken[0]
