@@ -16,10 +16,10 @@ train: setup
 	$(BIN)/python -m trainer --backend=$(BACKEND) --gin_file=configs/digits.gin --replicas=2
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup
 
 test-cluster: setup
-	$(BIN)/python -m pytest -m cluster
+	$(BIN)/python -m pytest -m cluster $(TESTS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

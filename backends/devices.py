@@ -1,6 +1,7 @@
 """Chooses a process's devices and threads, which TensorFlow allows only before its first op."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -53,7 +54,8 @@ def _use(gpus: list[tf.config.PhysicalDevice]) -> None:
 def _set_threads(topology: Topology, concurrent_ops: int) -> None:
     if topology.threads_per_op:
         tf.config.threading.set_intra_op_parallelism_threads(topology.threads_per_op)
-    if topology.threads_per_op == 1 and not tf.config.list_physical_devices("GPU"):
+    chosen = "TF_NUM_INTEROP_THREADS" in os.environ
+    if topology.threads_per_op == 1 and not (chosen or tf.config.list_physical_devices("GPU")):
         # With a core for each replica, more threads would only take turns on it.
         tf.config.threading.set_inter_op_parallelism_threads(concurrent_ops)
 

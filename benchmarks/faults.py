@@ -103,7 +103,7 @@ def one_run(backend: str, folder: Path, chance: random.Random, expected: object)
 
 def _traces(folder: Path | None = None) -> set[object]:
     """Shared memory, and the processes that have a log in `folder` as their output."""
-    found: set[object] = set(os.listdir("/dev/shm"))
+    found: set[object] = set(os.listdir("/dev/shm"))  # So nothing else may be making any.
     for pid in psutil.pids() if folder else ():
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/{pid}/fd/2").startswith(f"{folder}/"):

@@ -16,7 +16,7 @@ import psutil
 
 WEIGHTS = "BENCHMARK_WEIGHTS"
 
-_SECONDS_A_TURN = 0.8
+_SECONDS_A_TURN = 0.7
 _STEP = re.compile(r"step (\d+)/")
 
 

@@ -61,9 +61,9 @@ def test_a_wrapped_optimizer_averages_before_it_clips(backend, replicas):
         assert variable == pytest.approx([-mean_rank, -min(4 * mean_rank, 2.5)])
 
 
-@pytest.mark.parametrize("backend", MULTI_PROCESS)
-def test_workers_share_out_the_cpus_that_the_job_was_given(backend):
+@groups(2, only=MULTI_PROCESS)
+def test_workers_share_out_the_cpus_that_the_job_was_given(backend, replicas):
     given = os.sched_getaffinity(0)
-    first, second = (set(process["cpus"]) for process in outcome(backend, 2, "collectives"))
+    first, second = (set(process["cpus"]) for process in outcome(backend, replicas, "collectives"))
     assert first | second == given
     assert not first & second or first == second == given

@@ -94,6 +94,7 @@ def newest(model_dir):
     return max(Store(model_dir / "checkpoints").steps(), default=0)
 
 
+@pytest.mark.cluster
 def test_without_a_cluster_a_local_one_is_started_and_stopped(site, reference):
     with loopback_only() as host:
         arguments = train("local", gin_file="mine.gin", backend="horovod", replicas=2)
