@@ -35,7 +35,7 @@ def mpich(*options):
 def early_host(tmp_path_factory):
     """It waits while the other tests run, so that the minute costs nothing."""
     with Site(tmp_path_factory.mktemp("late"), ["a", "b", "c"]) as hosts:
-        command = trainer("horovod", coordinator="a:7700", hosts=3)
+        command = trainer("horovod", coordinator="a:7700", hosts=3, join_timeout=3600)
         early = [hosts.start(index, [*command, f"--host_index={index}"]) for index in (2, 0)]
         yield hosts, command, early, time.monotonic()
 

@@ -139,8 +139,8 @@ def test_a_pause_of_a_minute_is_survived_by_default(tmp_path, unbroken):
     }
 
     def frozen():
-        children = [c for launcher in launchers.values() for c in alive(launcher.children())]
-        found = [child for child in children if child.status() == "stopped"]
+        children = [c for launcher in launchers.values() for c in launcher.children()]
+        found = alive(children, lambda child: child.status() == "stopped")
         return found if len(found) == len(launchers) else None
 
     try:

@@ -55,7 +55,7 @@ class Cluster:
     def ours(self, word="neurst_like"):
         """Our processes on each node that has any."""
         found = {
-            host: [p for p in alive(node.family()) if any(word in part for part in p.cmdline())]
+            host: alive(node.family(), lambda p: any(word in part for part in p.cmdline()))
             for host, node in self.nodes.items()
         }
         return {host: processes for host, processes in found.items() if processes}

@@ -64,10 +64,13 @@ def wait_for(condition, seconds=120):
     return value
 
 
-def alive(processes):
+def alive(processes, condition=lambda process: True):
+    """Those that run and meet the condition, which a process may end in the middle of."""
+
     def running(process):
         try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            living = process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            return living and condition(process)
         except psutil.NoSuchProcess:
             return False
 
@@ -82,4 +85,4 @@ def job_processes():
     children = psutil.Process().children(recursive=True)
     ours = [child for child in children if not template or child.pid != template.pid]
     marks = ("neurst_like.launch.worker", "byteps_host")
-    return [child for child in alive(ours) if any(mark in child.cmdline() for mark in marks)]
+    return alive(ours, lambda child: any(mark in child.cmdline() for mark in marks))
