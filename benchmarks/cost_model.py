@@ -35,7 +35,7 @@ def fit(rows: np.ndarray, milliseconds: np.ndarray) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=Path, default=Path("docs/figures/network.jsonl"))
+    parser.add_argument("--runs", type=Path, required=True, help="What `network steps` printed.")
     parser.add_argument("--megabytes", type=float, default=100, help="The gradient's size.")
     parser.add_argument("--compute_ms", type=float, default=300, help="A step on one replica.")
     parser.add_argument("--megabits", type=float, default=10_000, help="Each host's link.")
