@@ -58,7 +58,9 @@ def bench_data(case: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _flat(model: keras.Model) -> np.ndarray:
-    return np.concatenate([array.ravel() for array in model.get_weights()])
+    # Not embeddings. Given a sparse gradient, stock Adam squares a repeated id's rows before it
+    # adds them, so its update is not that of the gradient.
+    return np.concatenate([w.numpy().ravel() for w in model.weights if w.name != "embeddings"])
 
 
 def _mlp() -> keras.Model:
