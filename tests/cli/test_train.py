@@ -68,6 +68,7 @@ def test_doctor_tries_every_backend(cli):
     assert sorted(working) == sorted(["single", *ENGINES])
 
 
+@pytest.mark.cluster
 def test_tune_prints_the_fastest_settings_within_a_memory_budget(cli):
     flags = ["tune", f"--gin_file={SMALL}", "--backend=single", "--seconds=0.1"]
     sizes = ["--gin_param=Trainer.global_batch_size = 2", "--gin_param=Trainer.exact = False"]

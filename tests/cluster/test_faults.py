@@ -17,6 +17,7 @@ def frozen(started):
     return [child for child in alive(started.children()) if child.status() == "stopped"]
 
 
+@pytest.mark.cluster
 def test_a_rank_is_restarted_and_a_signal_to_one_host_then_makes_all_save(site, coordinator):
     hosts = site("a", "b", loopback=True)
     killed = fault("SIGKILL", 7, rank=1, once=hosts.root / "once")

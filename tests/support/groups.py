@@ -17,10 +17,11 @@ TWO_KINDS = ("byteps", "mirrored")
 
 
 def groups(*replicas, only=ENGINES):
-    """Parametrises a test over every backend at those replica counts."""
+    """Parametrises a test over every backend at those replica counts. Over three is slow."""
     pairs = [(backend, count) for count in replicas for backend in only]
     pairs = [("single", 1), *pairs] if 1 in replicas else pairs
-    return pytest.mark.parametrize(("backend", "replicas"), pairs)
+    cases = [pytest.param(*pair, marks=[pytest.mark.cluster] * (pair[1] > 3)) for pair in pairs]
+    return pytest.mark.parametrize(("backend", "replicas"), cases)
 
 
 def outcome(backend, replicas, case):

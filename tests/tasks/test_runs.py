@@ -91,6 +91,7 @@ def test_predict_gives_every_input_once_and_in_order_on_any_replica_count(cli, r
     assert [np.float32(row["probabilities_0"]) for row in rows] == expected[:, 0].tolist()
 
 
+@pytest.mark.cluster
 def test_exports_take_raw_input_and_run_without_this_package(cli, runs, tmp_path):
     for name in ("translation", "bike_sharing", "cifar10"):
         run = runs(cli, name)[0] / "run"
