@@ -15,7 +15,7 @@ def main() -> None:
     values = flags.FlagValues()
     options.define_job(values)
     flags.DEFINE_string("model_dir", None, "For the logs.", values)
-    flags.DEFINE_bool("tuned", False, "Whether it gets our placement and XLA choice.", values)
+    flags.DEFINE_bool("tuned", False, "Whether it gets our placement, kernels and XLA choice.", values)
     _, loop, case = values(sys.argv)
     options.check_job(values)
     job = options.job(
@@ -27,7 +27,8 @@ def main() -> None:
     )
     if loop.startswith("stock"):
         job = dataclasses.replace(job, environment={"HOROVOD_WAKE_ON_WORK": "0"})
-    launch(dataclasses.replace(job, placed=values.tuned), Console())
+    fast_kernels = values.tuned and loop != "one_line"  # As under `neurst_like run`.
+    launch(dataclasses.replace(job, placed=values.tuned, fast_kernels=fast_kernels), Console())
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from keras.src.trainers import compile_utils, data_adapters
 from tensorflow.python.distribute import cross_device_utils, distribute_lib
 from tensorflow.python.eager import context
 from tensorflow.python.ops import control_flow_util
+from tensorflow.python.util import _pywrap_util_port
 
 
 def keras_mask(tensor: tf.Tensor) -> tf.Tensor | None:
@@ -112,6 +113,11 @@ def tracing_for_xla() -> bool:
     """Whether the caller is being traced into a function with `jit_compile=True`."""
     graph = tf.compat.v1.get_default_graph()
     return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(graph)
+
+
+def uses_onednn() -> bool:
+    """Whether oneDNN's CPU kernels are on, by TF_ENABLE_ONEDNN_OPTS or by default."""
+    return bool(_pywrap_util_port.IsMklEnabled())
 
 
 def turn_off_auto_xla() -> None:

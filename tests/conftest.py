@@ -5,8 +5,10 @@ import pytest
 from hypothesis import settings
 from hypothesis.internal.conjecture import providers
 
+from neurst_like.launch import kernels
 from neurst_like.launch.template import shared_template
 
+os.environ.update(kernels.fastest())  # So that runs in this process match launched ones.
 pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -56,7 +56,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
             "terminal": sys.stdout.isatty(),
             "commits": commits if values.max_restarts else None,
         }
-        job = options.job(values, "neurst_like.hvd.script:run", log_dir, False, arguments=given)
+        target = "neurst_like.hvd.script:run"
+        job = options.job(values, target, log_dir, False, arguments=given, fast_kernels=False)
         try:
             launch(job, stack.enter_context(contextlib.closing(_ScriptConsole())))
         except Crash as crash:

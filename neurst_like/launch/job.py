@@ -19,6 +19,8 @@ class Job:
         target: `module:function`. Its arguments and its result must suit JSON.
         threads_per_op: By default, as many as each replica has CPUs.
         placed: Whether workers get their own CPUs and threads. Baselines turn it off.
+        fast_kernels: Whether we choose the CPU kernels. A user's script keeps TensorFlow's choice,
+            so that it computes the same bits as under plain `python`.
         saves_on_signal: Whether the target watches `observer.stop_requested`.
         cluster: This process's place among those that launch the same job.
     """
@@ -33,6 +35,7 @@ class Job:
     stall_timeout: float = STALL_TIMEOUT
     max_restarts: int = 0
     placed: bool = True
+    fast_kernels: bool = True
     saves_on_signal: bool = False
     cluster: Membership = dataclasses.field(default_factory=Membership)
     join_timeout: float = JOIN_TIMEOUT

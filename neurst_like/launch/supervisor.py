@@ -10,7 +10,7 @@ from neurst_like.backends import registry
 from neurst_like.cluster.membership import SERVER
 from neurst_like.contracts.observer import Observer
 from neurst_like.errors import Crash, Interrupted, TrainingError
-from neurst_like.launch import causes, member, plan
+from neurst_like.launch import kernels, causes, member, plan
 from neurst_like.launch.channel import Message, wait_for_any
 from neurst_like.launch.crew import Crew
 from neurst_like.launch.job import Job
@@ -37,8 +37,10 @@ def launch(job: Job, observer: Observer) -> list[Any]:
         observer.warn(f"{job.backend} has no use for the cluster's servers, so they stay idle.")
     requests = Requests()
     with requests.listening(), contextlib.closing(Template()) as own_template:
+        template = Template.shared or own_template
+        template.import_with(kernels.fastest() if job.fast_kernels else {})
         part = _lead if job.cluster.is_chief else member.follow
-        return part(job, observer, requests, Template.shared or own_template, own_template.close)
+        return part(job, observer, requests, template, own_template.close)
 
 
 def _lead(

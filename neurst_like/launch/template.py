@@ -39,14 +39,21 @@ class Template:
     def __init__(self) -> None:
         self._process: Process | None = None
         self._socket = socket.socket(socket.AF_UNIX)
+        self._variables: dict[str, str] = {}
+
+    def import_with(self, variables: dict[str, str]) -> None:
+        """Sets variables that TensorFlow reads as it is imported, which may take a new import."""
+        if variables != self._variables:
+            self.close()
+        self._variables = variables
 
     def fork(
         self, request: dict[str, Any], log: IO[bytes], link: socket.socket, poll: Callable[[], None]
     ) -> int:
         """Starts a worker and returns its process id. `poll` may raise to end the wait."""
         process = self.start()
-        place = {"environment": {**_environment(), **request["environment"]}, "cwd": os.getcwd()}
-        message = json.dumps(request | place).encode()
+        environment = self._environment() | request["environment"]
+        message = json.dumps(request | {"environment": environment, "cwd": os.getcwd()}).encode()
         try:
             with adopting_orphans():
                 socket.send_fds(self._socket, [message], [log.fileno(), link.fileno()])
@@ -77,11 +84,14 @@ class Template:
             self._process = Spawned(
                 "The process that imports TensorFlow",
                 [sys.executable, "-m", "neurst_like.launch.worker", str(theirs.fileno())],
-                _environment(),
+                self._environment(),
                 tempfile.TemporaryFile(),  # noqa: SIM115  The Process closes it.
                 [theirs.fileno(), *pmi.descriptors()],
             )
         return self._process
+
+    def _environment(self) -> dict[str, str]:
+        return {**_DEFAULTS, **self._variables, **os.environ, "KERAS_BACKEND": "tensorflow"}
 
 
 @contextlib.contextmanager
@@ -146,7 +156,3 @@ def _fork_orphan() -> int:
     while os.getppid() == between:
         time.sleep(0.001)
     return 0
-
-
-def _environment() -> dict[str, str]:
-    return {**_DEFAULTS, **os.environ, "KERAS_BACKEND": "tensorflow"}

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from neurst_like import private
 from neurst_like.contracts.backend import Backend
 from neurst_like.errors import ConfigError
 from neurst_like.training.xla import layers_of
@@ -65,7 +66,7 @@ def conditions(uses_xla: bool) -> dict[str, Any]:
         "keras": keras.__version__,
         "threads_per_op": threads or len(os.sched_getaffinity(0)),
         "xla": uses_xla,
-        "TF_ENABLE_ONEDNN_OPTS": os.environ.get("TF_ENABLE_ONEDNN_OPTS", "unset"),
+        "TF_ENABLE_ONEDNN_OPTS": str(int(private.uses_onednn())),
     }
 
 
