@@ -1,10 +1,15 @@
 """BytePS's scheduler and servers, and the variables by which its processes find each other."""
 
+import os
 import socket
 import sys
 
 from neurst_like.cluster.topology import Topology, split_address
 from neurst_like.contracts.engine import Service
+
+# Small pieces, dealt to the servers in turn, keep every link busy in both directions. With BytePS's
+# own 4 MB pieces and hashed keys, a bucket goes to one server, and only then comes back.
+_DEFAULTS = {"BYTEPS_PARTITION_BYTES": str(1 << 19), "BYTEPS_KEY_HASH_FN": "naive"}
 
 
 def services(topology: Topology) -> list[Service]:
@@ -21,6 +26,7 @@ def environment(topology: Topology, role: str, host: str) -> dict[str, str]:
     scheduler, port = split_address(topology.coordinator)
     hosts = {split_address(address)[0] for address in topology.addresses}
     return {
+        **{name: os.environ.get(name, value) for name, value in _DEFAULTS.items()},
         "DMLC_ROLE": role,
         "DMLC_PS_ROOT_URI": socket.gethostbyname(scheduler),
         "DMLC_PS_ROOT_PORT": str(port),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from neurst_like.cluster.topology import Topology
+from neurst_like.cluster.topology import Topology, split_address
 from neurst_like.errors import ConfigError
 
 _HIDE = 'or set CUDA_VISIBLE_DEVICES="" to train on CPUs'
@@ -17,7 +17,9 @@ def use_one_device(topology: Topology) -> None:
     gpus = tf.config.list_physical_devices("GPU")
     _require(gpus, topology.local_processes)
     with _before_first_op():
-        _set_threads(topology, concurrent_ops=1)
+        # Across hosts, buckets must be able to leave while a thread is in the backward pass.
+        hosts = {split_address(address)[0] for address in topology.addresses}
+        _set_threads(topology, concurrent_ops=3 if len(hosts) > 1 else 1)
         if gpus:
             _use(gpus[topology.local_rank : topology.local_rank + 1])
 
@@ -31,6 +33,9 @@ def use_many_devices(topology: Topology) -> list[str]:
         if gpus:
             _use(gpus[: topology.replicas])
         else:
+            if topology.threads_per_op:
+                # A pool of threads for each device. In a shared one, XLA's replicas take turns.
+                os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
             tf.config.set_logical_device_configuration(
                 tf.config.list_physical_devices("CPU")[0],
                 [tf.config.LogicalDeviceConfiguration() for _ in range(topology.replicas)],

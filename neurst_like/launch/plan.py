@@ -122,9 +122,7 @@ def _seats(offers: Sequence[Offer], place: int) -> list[placement.Seat]:
 
 
 def _threads(job: Job, seat: placement.Seat, replicas: int) -> int:
-    # Replicas in one process share one pool of threads, which helps only if each can have two.
-    threads = seat.threads if seat.threads >= 2 * replicas else 1
-    return (job.threads_per_op or threads) if job.placed else 0
+    return (job.threads_per_op or max(1, seat.threads // replicas)) if job.placed else 0
 
 
 def _boot_id() -> list[str]:

@@ -89,6 +89,11 @@ class Layout:
     def scalar(self, flat: tf.Tensor | np.ndarray, kind: Kind) -> tf.Tensor:
         return self.parts(flat, kind)[0][1]
 
+    def tallied(self, tally: np.ndarray) -> tuple[float, float, list[np.ndarray]]:
+        """The summed loss, its weight, and the metrics' state."""
+        state = [value for _, value in self.parts(tally, "metric")]
+        return float(self.scalar(tally, "loss")), float(self.scalar(tally, "weight")), state
+
 
 def in_buckets(
     segments: Sequence[Segment],
@@ -98,12 +103,14 @@ def in_buckets(
 ) -> list[Layout]:
     """Fills buckets with gradients from the last back, as the backward pass makes them.
 
+    If there are several, the two that leave soonest are smaller, so that the link starts early.
     The first bucket takes what is left over. With `apart`, it takes none of those gradients, and
     all the others.
     """
     movable = [s for s in segments if s.kind == "gradient" and (apart is None or apart(s))]
     groups: list[list[Segment]] = [[]]
     filled = 0
+    several = sum(segment.size for segment in movable) * dtype.size > most_bytes
     for segment in reversed(movable):
         size = segment.size * dtype.size
         if groups[0] and size >= most_bytes:  # Alone in a bucket, a large tensor needs no copy.
@@ -111,7 +118,7 @@ def in_buckets(
             filled = 0
         groups[0].insert(0, segment)
         filled += size
-        if filled >= most_bytes:
+        if filled >= most_bytes * (min(1, 2 ** (len(groups) - 3)) if several else 1):
             groups.insert(0, [])
             filled = 0
     groups = [group for group in groups[0 if apart else 1 :] if group]
