@@ -1,6 +1,8 @@
 """Each private name of TensorFlow or Keras that we use still does what we use it for."""
 
 import inspect
+import os
+from unittest.mock import ANY
 
 import keras
 import numpy as np
@@ -165,6 +167,10 @@ def test_data_adapter_and_seed_next_pass():
         return np.concatenate(batches).tolist()
 
     assert order(5) == order(5) != order(6)
+
+
+def test_uses_onednn():
+    assert str(int(private.uses_onednn())) == os.environ.get("TF_ENABLE_ONEDNN_OPTS", ANY)
 
 
 def test_compiled_metrics():

@@ -1,6 +1,7 @@
 """Shares out the CPUs that the job was given."""
 
 import contextlib
+import ctypes
 import dataclasses
 import math
 import os
@@ -8,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from neurst_like.data.cut import share
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +38,13 @@ def take_seat(cpus: Sequence[int]) -> None:
     # forbid it, which costs only speed.
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def keep_freed_memory() -> None:
+    """Or else glibc hands a step's buffers back, and the next step faults their pages in again."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def given_cpus() -> list[int]:

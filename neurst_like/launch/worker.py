@@ -21,6 +21,7 @@ def main(request: dict[str, Any], descriptor: int) -> NoReturn:
     faulthandler.register(signal.SIGUSR1)  # The launcher asks where a stalled rank is.
     if request["cpus"]:
         placement.take_seat(request["cpus"])
+        placement.keep_freed_memory()
     link = Link(descriptor)
     try:
         with contextlib.suppress(OSError):
