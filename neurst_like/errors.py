@@ -46,6 +46,14 @@ class NotFiniteError(TrainingError):
         )
 
 
+def error_of(exit_status: int, message: str) -> TrainingError:
+    """The error that ends a command with `exit_status`."""
+    kinds = {EXIT_BAD_INPUT: ConfigError, EXIT_STOPPED: Stopped}
+    error = kinds.get(exit_status, TrainingError)(message)
+    error.exit_status = exit_status
+    return error
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Returns " Did you mean 'x'?" for the closest choice, or nothing if none is close."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -1,7 +1,6 @@
 """`run`."""
 
 import contextlib
-import re
 import shutil
 import sys
 import tempfile
@@ -11,13 +10,11 @@ from absl import flags
 
 from neurst_like.cli import options
 from neurst_like.console import Console
-from neurst_like.errors import ConfigError, Crash, TrainingError
+from neurst_like.errors import ConfigError, Crash
 from neurst_like.launch.supervisor import launch
 
 ARGUMENTS = "SCRIPT [its own arguments]"
 PASSES_FLAGS_ON = True
-
-_EXITED = re.compile(r"(?:rank \d+: )?rank \d+ exited with status (\d+)\.")
 
 
 class _ScriptConsole(Console):
@@ -65,9 +62,4 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
                 raise
             logs.pop_all()
             raise Crash(f"{crash}\n\nEach rank's output is in {log_dir}.") from None
-        except TrainingError as error:
-            if not (exited := _EXITED.match(str(error))):
-                raise
-            print(error, file=sys.stderr)
-            return int(exited[1])
     return 0

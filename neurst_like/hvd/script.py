@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from neurst_like.contracts.backend import Backend
 from neurst_like.contracts.observer import Observer
-from neurst_like.errors import TrainingError
+from neurst_like.errors import error_of
 from neurst_like.hvd import elastic
 
 _TAIL_CHARACTERS = 2000
@@ -35,11 +35,10 @@ def run(
         runpy.run_path(path, run_name="__main__")
     except SystemExit as request:
         if request.code not in (None, 0):
-            status = request.code if isinstance(request.code, int) else 1
+            status = (request.code % 256 or 1) if isinstance(request.code, int) else 1
             words = errors.tail if isinstance(request.code, int) else str(request.code)
-            # cli/run.py reads the status from this message.
-            message = f"rank {backend.rank} exited with status {status % 256 or 1}.\n{words}"
-            raise TrainingError(message.strip()) from None
+            message = f"rank {backend.rank} exited with status {status}.\n{words}"
+            raise error_of(status, message.strip()) from None
     except Exception as error:
         if backend.peers.fault:
             raise backend.peers.fault from error

@@ -2,20 +2,8 @@
 
 import signal
 
-from neurst_like.errors import (
-    EXIT_BAD_INPUT,
-    EXIT_STOPPED,
-    ConfigError,
-    Crash,
-    Stopped,
-    TrainingError,
-)
+from neurst_like.errors import EXIT_STOPPED, Crash, TrainingError, error_of
 from neurst_like.launch.channel import Message
-
-
-def error_of(exit_status: int, message: str) -> TrainingError:
-    kind = {EXIT_BAD_INPUT: ConfigError, EXIT_STOPPED: Stopped}
-    return kind.get(exit_status, TrainingError)(message)
 
 
 def first_cause(

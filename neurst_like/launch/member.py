@@ -12,9 +12,8 @@ from typing import Any
 from neurst_like.cluster import directory, network
 from neurst_like.cluster.membership import WORKER
 from neurst_like.contracts.observer import Observer
-from neurst_like.errors import EXIT_FAILED, ConfigError, Crash, Interrupted, TrainingError
+from neurst_like.errors import EXIT_FAILED, ConfigError, Crash, Interrupted, TrainingError, error_of
 from neurst_like.launch import plan
-from neurst_like.launch.causes import error_of
 from neurst_like.launch.channel import POLL_SECONDS, PROTOCOL, Channel, Message, wait_for_any
 from neurst_like.launch.crew import Crew
 from neurst_like.launch.job import Job

@@ -10,7 +10,7 @@ from neurst_like.backends import registry
 from neurst_like.cluster.membership import SERVER
 from neurst_like.contracts.observer import Observer
 from neurst_like.errors import Crash, Interrupted, TrainingError
-from neurst_like.launch import kernels, causes, member, plan
+from neurst_like.launch import causes, kernels, member, plan
 from neurst_like.launch.channel import Message, wait_for_any
 from neurst_like.launch.crew import Crew
 from neurst_like.launch.job import Job
