@@ -3,7 +3,6 @@
 import inspect
 import os
 import tempfile
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import keras
 
 from neurst_like.errors import ConfigError, suggest
 from neurst_like.readers.files import find
+from neurst_like.readers.models import open_model
 from neurst_like.readers.pixels import Shape
 
 # Each name, with the module that says how its pixels are scaled.
@@ -48,15 +48,7 @@ def saved(location: str) -> keras.Model:
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, os.path.basename(path))
         copy.write_bytes(file.read())
-        if not zipfile.is_zipfile(copy):
-            raise ConfigError(f"{path} is cut off, or is no .keras file. Copy or save it again.")
-        try:
-            model = keras.saving.load_model(copy, compile=False)
-        except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
-            raise ConfigError(
-                f"Keras can't open {path}: {str(error).splitlines()[0][:300]} If it has layers of "
-                "your own, import their module in the gin file."
-            ) from error
+        model = open_model(copy, path)
     inputs = getattr(model, "inputs", None) or []
     if len(inputs) != 1 or inputs[0].ndim != 4 or inputs[0].shape[3] not in (1, 3):
         raise ConfigError(

@@ -21,7 +21,10 @@ _WRITERS = (
 )
 _MONITORS = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, StopAtTarget)
 _RATE_SETTERS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
-_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
+_BATCH_HOOKS = {
+    "train": ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end"),
+    "test": ("on_test_batch_begin", "on_test_batch_end"),
+}
 # Keras flips the sign of `min_delta` on first use, and would flip a restored one back.
 _NOT_STATE = ("min_delta",)
 
@@ -33,6 +36,17 @@ class NotPlainError(Exception):
 def writes_files(callback: keras.callbacks.Callback) -> bool:
     """Whether only the chief runs it. A callback of one's own says so with `chief_only = True`."""
     return bool(getattr(callback, "chief_only", isinstance(callback, _WRITERS)))
+
+
+def watch_batches(callbacks: Sequence[keras.callbacks.Callback], mode: str) -> bool:
+    """Whether any acts between batches, so that the compiled loop has to stop for it."""
+    return any(
+        getattr(getattr(callback, hook), "__func__", None)
+        is not getattr(keras.callbacks.Callback, hook)
+        for callback in callbacks
+        if not (type(callback) is keras.callbacks.ModelCheckpoint and callback.save_freq == "epoch")
+        for hook in _BATCH_HOOKS[mode]
+    )
 
 
 class Callbacks:
@@ -63,12 +77,7 @@ class Callbacks:
                 self._named[f"{type(callback).__name__}.{twins}"] = callback
         mine = list(self._named.values())
         self.hooks = keras.callbacks.CallbackList(mine, model=model, verbose=0, **params)
-        self.watch_batches = any(
-            getattr(getattr(callback, hook), "__func__", None)
-            is not getattr(keras.callbacks.Callback, hook)
-            for callback in callbacks
-            for hook in _BATCH_HOOKS
-        )
+        self.watch_batches = watch_batches(callbacks, "train")
         self._initial: dict[str, dict[str, Any]] = {}
 
     def check_monitors(self, names: Collection[str]) -> None:

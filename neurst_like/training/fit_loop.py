@@ -18,14 +18,12 @@ from neurst_like.training.fit_data import Epochs, Rounds
 from neurst_like.training.fit_pieces import Cutter, Piece
 from neurst_like.training.fit_programs import Programs
 from neurst_like.training.step import Step
+from neurst_like.training.variables import share
 
 if TYPE_CHECKING:
     from neurst_like.training.model import GradAccumModel
 
 Logs = dict[str, Any]
-
-_TRAIN_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
-_TEST_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
 
 
 class Hooks:
@@ -52,7 +50,7 @@ class Hooks:
             epochs=epochs or 1,
             steps=rounds.length,
         )
-        listening = rounds.gather([_listens(mine, hooks) for hooks in (_TRAIN_HOOKS, _TEST_HOOKS)])
+        listening = rounds.gather([checks.watch_batches(mine, mode) for mode in ("train", "test")])
         self.train_steps, self.test_steps = (
             model.steps_per_execution if any(ranks) else None
             for ranks in zip(*listening, strict=True)
@@ -112,7 +110,7 @@ class Training:
         self, epochs: range, hooks: Hooks, validation: Evaluation | None, every: int | Sequence[int]
     ) -> None:
         model, logs = self._model, None
-        share_variables(model, model.optimizer.variables)
+        share([*model.model.weights, *model.optimizer.variables], model.backend)
         model.stop_training = False
         hooks.call.on_train_begin()
         for epoch in epochs:
@@ -162,15 +160,7 @@ class Training:
         return int(scramble(self._model.options.seed, self._taken)[0])
 
     def _logs(self) -> Logs:
-        layout, tally = self._step.layout, self._step.tally
-        loss, weight = (float(layout.scalar(tally, kind)) for kind in ("loss", "weight"))
-        state = [value for _, value in layout.parts(tally, "metric")]
-        return self._model.forward.results(loss, weight, state)
-
-
-def share_variables(model: "GradAccumModel", more: Sequence[keras.Variable] = ()) -> None:
-    if model.backend.topology.processes > 1:
-        model.backend.broadcast([*model.model.weights, *more])
+        return self._model.forward.results(*self._step.layout.tallied(self._step.tally))
 
 
 def in_keras_order(logs: Logs, metrics: Sequence[keras.Metric]) -> Any:
@@ -178,13 +168,3 @@ def in_keras_order(logs: Logs, metrics: Sequence[keras.Metric]) -> Any:
     names = [part.name for metric in metrics for part in getattr(metric, "metrics", [metric])]
     values = [logs[name] for name in dict.fromkeys(["loss", *names, *sorted(logs)]) if name in logs]
     return values if len(values) > 1 else values[0]
-
-
-def _listens(callbacks: list[keras.callbacks.Callback], hooks: Sequence[str]) -> bool:
-    return any(
-        getattr(getattr(callback, hook), "__func__", None)
-        is not getattr(keras.callbacks.Callback, hook)
-        for callback in callbacks
-        if not (type(callback) is keras.callbacks.ModelCheckpoint and callback.save_freq == "epoch")
-        for hook in hooks
-    )

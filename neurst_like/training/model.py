@@ -22,6 +22,7 @@ from neurst_like.training.fit_programs import Programs
 from neurst_like.training.forward import Forward
 from neurst_like.training.options import StepOptions
 from neurst_like.training.step import Step
+from neurst_like.training.variables import share
 
 
 class GradAccumModel(keras.Model):
@@ -146,7 +147,7 @@ class GradAccumModel(keras.Model):
         programs = self._compiled_programs()
         data = Epochs(x, steps, y=y, sample_weight=sample_weight, batch_size=batch_size)
         evaluation = fit_loop.Evaluation(self, programs, data)
-        fit_loop.share_variables(self)
+        share(self.model.weights, self.backend)
         logs = evaluation.run(fit_loop.Hooks(self, evaluation.rounds, callbacks, verbose, None))
         return logs if return_dict else fit_loop.in_keras_order(logs, self.metrics)
 

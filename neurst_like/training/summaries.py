@@ -33,7 +33,7 @@ class Summaries:
         self._warned = False
 
     def show_progress(self, step: int, rate: float) -> None:
-        loss, weight = self._loss_and_weight(self._step.tally)
+        loss, weight, _ = self._step.layout.tallied(self._step.tally)
         mean = loss / weight if weight else 0.0
         self._observer.emit("progress", step=step, loss=mean, examples_per_second=rate)
 
@@ -71,12 +71,7 @@ class Summaries:
     def _values(self, tally: np.ndarray) -> dict[str, Any]:
         if not self._step.layout.scalar(tally, "count"):
             return {}
-        state = [value for _, value in self._step.layout.parts(tally, "metric")]
-        return self._model.forward.results(*self._loss_and_weight(tally), state)
-
-    def _loss_and_weight(self, tally: np.ndarray) -> tuple[float, float]:
-        layout = self._step.layout
-        return float(layout.scalar(tally, "loss")), float(layout.scalar(tally, "weight"))
+        return self._model.forward.results(*self._step.layout.tallied(tally))
 
     def _warn_of_rounding(self) -> None:
         layout = self._step.layout

@@ -15,9 +15,11 @@ from neurst_like.contracts.task import Task
 from neurst_like.data.source import Source
 from neurst_like.data.stream import Stream
 from neurst_like.errors import ConfigError
+from neurst_like.readers.models import open_model
 from neurst_like.training import assets, outputs, settings, weights
 from neurst_like.training.datasets import as_data, one_pass
 from neurst_like.training.model import GradAccumModel
+from neurst_like.training.variables import share
 
 
 def opened(
@@ -31,7 +33,7 @@ def opened(
     if file.is_file():
         # The file needs no backbone and no data, but Keras can't open every model that it saves.
         with contextlib.suppress(ConfigError), backend.scope():
-            inner = weights.open_model(file)
+            inner = open_model(file)
     if not all(backend.gather(inner is not None)):
         inner = None
     if from_config := inner is None:
@@ -44,8 +46,7 @@ def opened(
             model.rehearse(next(one_pass(data, 2, 0, 1)), "train")
         if backend.is_chief:
             weights.load_all(model.model, file, observer)
-    if backend.topology.processes > 1:
-        backend.broadcast(model.model.weights)
+    share(model.model.weights, backend)
     return task, model
 
 

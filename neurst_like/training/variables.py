@@ -1,7 +1,7 @@
 """The variables of a run: copying them out, loading them, and keeping replicas equal."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import keras
 import numpy as np
@@ -36,15 +36,7 @@ class Variables:
 
     def broadcast(self) -> None:
         """A collective: gives every process the chief's values."""
-        if self._backend.topology.processes == 1:
-            return
-        group: list[keras.Variable] = []
-        for variable in self.named.values():  # Some at a time, since each is copied on its way.
-            if sum(member.shape.num_elements() for member in group) >= _VALUES_AT_ONCE:
-                self._backend.broadcast(group)
-                group = []
-            group.append(variable)
-        self._backend.broadcast(group)
+        share(self.named.values(), self._backend)
 
     def snapshot(self, step: int) -> dict[str, tf.Tensor]:
         """A collective: the values as they are now, if every replica has the same weights.
@@ -83,6 +75,19 @@ class Variables:
                 sums = [_checksum(backend.copies(weight)[local]) for weight in self._weights]
                 checksums.append(tf.cast(tf.stack(sums), tf.int64))
         return values, backend.sum_each(checksums)[0] == checksums[0] * backend.size
+
+
+def share(variables: Iterable[keras.Variable], backend: Backend) -> None:
+    """A collective: gives every process the chief's values. A few at a time, as each is copied."""
+    if backend.topology.processes == 1:
+        return
+    group: list[keras.Variable] = []
+    for variable in variables:
+        if sum(member.shape.num_elements() for member in group) >= _VALUES_AT_ONCE:
+            backend.broadcast(group)
+            group = []
+        group.append(variable)
+    backend.broadcast(group)
 
 
 def _as_array(tensor: tf.Tensor) -> np.ndarray:

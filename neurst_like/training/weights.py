@@ -14,6 +14,7 @@ from neurst_like.checkpoints import format
 from neurst_like.checkpoints.store import Store
 from neurst_like.contracts.observer import Observer
 from neurst_like.errors import ConfigError
+from neurst_like.readers.models import open_model
 from neurst_like.remote.mirror import fetched
 from neurst_like.training import outputs
 from neurst_like.training.patterns import listed, selected
@@ -46,18 +47,6 @@ def read_checkpoint(folder: Path) -> format.Checkpoint:
 def of_checkpoint(checkpoint: format.Checkpoint) -> Named:
     paths = checkpoint.facts["paths"]
     return [(paths[k], array) for k, array in checkpoint.arrays.items() if k.startswith("model/")]
-
-
-def open_model(path: Path) -> keras.Model:
-    if not zipfile.is_zipfile(path):
-        raise ConfigError(f"{path} is cut off, or is no .keras file. Copy or save it again.")
-    try:
-        return keras.saving.load_model(path, compile=False)
-    except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
-        raise ConfigError(
-            f"Keras can't open {path}: {str(error).splitlines()[0][:300]} If it has layers of "
-            "your own, import their module in the gin file."
-        ) from error
 
 
 def load_all(model: keras.Model, location: Path, observer: Observer) -> None:
