@@ -15,7 +15,9 @@ def main() -> None:
     values = flags.FlagValues()
     options.define_job(values)
     flags.DEFINE_string("model_dir", None, "For the logs.", values)
-    flags.DEFINE_bool("tuned", False, "Whether it gets our placement, kernels and XLA choice.", values)
+    flags.DEFINE_bool(
+        "tuned", False, "Whether it gets our process settings and XLA choice.", values
+    )
     _, loop, case = values(sys.argv)
     options.check_job(values)
     job = options.job(

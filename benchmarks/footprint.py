@@ -112,14 +112,16 @@ def long_run() -> Iterator[tuple[str, float]]:
 def large_model() -> Iterator[tuple[str, float]]:
     """The peak over that of the MLP, in gradients. Adam's weights and state make three."""
     gradient = 4 * 100_000_000 / _MEGABYTE
-    for backend in BACKENDS:
+    runs = [(backend, []) for backend in BACKENDS] + [("single", ["Trainer.checkpoint_steps = 1"])]
+    for backend, more in runs:
         small, large = (
-            watched(backend, GIN_FILE, [*bindings("mlp", steps=3), f"CASE = '{case}'"]).peaks
-            for case in ("mlp", "large")
+            watched(backend, GIN_FILE, [*bindings("mlp", steps=3), f"CASE = '{c}'", *more]).peaks
+            for c in ("mlp", "large")
         )
         replicas = 2 if backend == "mirrored" else 1
         for role in ("worker", "server") if "server" in large else ("worker",):
             name = f"gradient-sized buffers of a 100M-parameter model, {backend}, a {role}"
+            name += ", saving as it trains" * bool(more)
             yield name, (large[role] - small[role]) / gradient / replicas
 
 

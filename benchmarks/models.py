@@ -16,6 +16,7 @@ _EXAMPLES = 8192
 _VOCABULARY = 1000
 _LENGTH = 32
 _WIDTH = 128
+_ROWS = 1_000_000
 
 
 _built: list[tuple[keras.Model, np.ndarray]] = []
@@ -28,9 +29,11 @@ def bench_model(case: str) -> keras.Model:
         "mlp": _mlp,
         "cnn": _cnn,
         "transformer": _transformer,
-        "deep": _deep,
-        "fashion": lambda: conv_net((28, 28, 1), 10),
+        **dict.fromkeys(("deep", "balanced_1000", "balanced_100"), _deep),
+        "fashion_128": lambda: conv_net((28, 28, 1), 10),
+        "fashion_1024": lambda: conv_net((28, 28, 1), 10, units=1024),
         "large": _large,
+        "table": _table,
     }
     model = makers[case]()
     _built[:] = [(model, _flat(model))] if WEIGHTS in os.environ else []
@@ -53,7 +56,10 @@ def bench_data(case: str) -> tuple[np.ndarray, np.ndarray]:
     if case == "transformer":
         tokens = rng.integers(0, _VOCABULARY, (_EXAMPLES, _LENGTH), np.int32)
         return tokens, np.roll(tokens, -1, axis=1)
-    shape = (28, 28, 1) if case in ("cnn", "fashion") else (784,)
+    if case == "table":
+        ids = rng.integers(0, _ROWS, (_EXAMPLES, _LENGTH), np.int32)
+        return ids, ids[:, 0] % 10
+    shape = (28, 28, 1) if case.startswith(("cnn", "fashion")) else (784,)
     return rng.random((_EXAMPLES, *shape), np.float32), rng.integers(0, 10, _EXAMPLES, np.int32)
 
 
@@ -77,6 +83,11 @@ def _large() -> keras.Model:
     """100 million parameters."""
     hidden = [layers.Dense(2048, "relu") for _ in range(24)]
     return keras.Sequential([keras.Input((784,)), *hidden, layers.Dense(1000)])
+
+
+def _table() -> keras.Model:
+    ids, table = keras.Input((_LENGTH,), dtype="int32"), layers.Embedding(_ROWS, 16)
+    return keras.Sequential([ids, table, layers.Flatten(), layers.Dense(10)])
 
 
 def _cnn() -> keras.Model:

@@ -30,20 +30,31 @@ def _ours(backend: str, *bindings: str) -> Contender:
 
 
 _WHOLE = "Trainer.bucket_megabytes = 1024"
-FITTED = {
-    "horovod, one bucket": _ours("horovod", _WHOLE),
-    "byteps, one bucket": _ours("byteps", _WHOLE),
-}
+_ENGINES = ("horovod", "byteps", "multi_worker_mirrored")
+_ALONE = {"no communication": Contender("horovod", "limit_without_xla", tuned=True)}
+_STOCK = {"horovod, stock": Contender("horovod", "stock_horovod")}
+FITTED = {f"{engine}, one bucket": _ours(engine, _WHOLE) for engine in _ENGINES[:2]}
 CONTENDERS = {
-    "horovod, stock": Contender("horovod", "stock_horovod"),
+    **_STOCK,
     **FITTED,
     "horovod": _ours("horovod"),
-    "horovod, 1 MB buckets": _ours("horovod", "Trainer.bucket_megabytes = 1"),
     "SixteenBits": _ours("horovod", "Trainer.compression = @SixteenBits()"),
     "PowerSGD": _ours("horovod", "Trainer.compression = @PowerSGD()"),
     "LocalSteps, 8": _ours("horovod", *_LOCAL),
 }
-_ALONE = {"no communication": Contender("horovod", "limit_without_xla", tuned=True)}
+_METHODS = {
+    "PowerSGD": ["Trainer.compression = @PowerSGD()"],
+    "LocalSteps": ["Trainer.compression = @LocalSteps()"],
+    "DiLoCo": [
+        "Trainer.compression = @LocalSteps()",
+        "LocalSteps.optimizer = @outer/keras.optimizers.SGD()",
+        "outer/keras.optimizers.SGD.learning_rate = 0.7",
+        "outer/keras.optimizers.SGD.momentum = 0.9",
+        "outer/keras.optimizers.SGD.nesterov = True",
+    ],
+}
+
+Records = Iterator[dict[str, Any]]
 
 
 def across(hosts: Sequence[Host], command: Sequence[str]) -> list[list[str]]:
@@ -76,48 +87,81 @@ def started(
             yield runners
 
 
-def steps(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """The last is the run that the cost model is checked on."""
+def _medians(runners: Mapping[str, Runner], rounds: int) -> dict[str, float]:
+    return {name: round(statistics.median(ms), 1) for name, ms in in_turn(runners, rounds).items()}
+
+
+def steps(options: argparse.Namespace) -> Records:
+    """Each method's step. The last run is the one that the cost model is checked on."""
     plan = [(2, (1000, 100), CONTENDERS), (4, (1000, 100), CONTENDERS), (3, (300,), FITTED)]
     for workers, rates, contenders in plan:
         with network(workers) as hosts, started(hosts, _ALONE | contenders, "deep") as runners:
             for megabits in rates:
                 limit(hosts, megabits)
-                times = in_turn(runners, options.rounds)
-                medians = {name: round(statistics.median(ms), 1) for name, ms in times.items()}
+                medians = _medians(runners, options.rounds)
                 yield {"workers": workers, "megabits": megabits, "ms_per_step": medians}
 
 
-def accuracy(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """Stock Horovod's time is that of its step, times the steps that an uncompressed run takes."""
-    with network(2) as hosts, tempfile.TemporaryDirectory() as folder:
+def overlap(options: argparse.Namespace) -> Records:
+    """The share of one bucket's cost that several buckets hide, at a batch that suits the link."""
+    contenders = dict(_ALONE)
+    for engine in _ENGINES:
+        contenders |= {f"{engine}, one bucket": _ours(engine, _WHOLE), engine: _ours(engine)}
+    for megabits in (1000, 100):
+        with network(2) as hosts, started(hosts, contenders, f"balanced_{megabits}") as runners:
+            limit(hosts, megabits)
+            ms = _medians(runners, options.rounds)
+        hidden = {}
+        for engine in _ENGINES:
+            whole = ms[f"{engine}, one bucket"]
+            hidden[engine] = round((whole - ms[engine]) / (whole - ms["no communication"]), 2)
+        yield {"megabits": megabits, "ms_per_step": ms, "hidden": hidden}
+
+
+def rows(options: argparse.Namespace) -> Records:
+    """A step with a table of a million rows, at 100 Mbit/s."""
+    contenders = _ALONE | _STOCK | {"horovod": _ours("horovod")}
+    with network(2) as hosts, started(hosts, contenders, "table") as runners:
         limit(hosts, 100)
-        with started(hosts, {"stock": CONTENDERS["horovod, stock"]}, "fashion") as runners:
-            stock_ms = statistics.median(in_turn(runners, options.rounds)["stock"])
-        params = [f"DATA = '{options.fashion_mnist}'", *options.gin_param]
-        command = [sys.executable, "-m", "trainer", "--backend=horovod", f"--model_dir={folder}"]
+        yield {"ms_per_step": _medians(runners, options.rounds)}
+
+
+def accuracy(options: argparse.Namespace) -> Records:
+    """Each lossy method's time to 0.90 on Fashion-MNIST at 100 Mbit/s, and its final accuracy."""
+    given = [f"DATA = '{options.fashion_mnist}'", f"conv_net.units = {options.units}"]
+    with network(2) as hosts:
+        plain = _train(hosts, given)  # Before the link is slowed.
+        limit(hosts, 100)
+        with started(hosts, _STOCK, f"fashion_{options.units}") as runners:
+            (stock_ms,) = _medians(runners, options.rounds).values()
+        # Stock Horovod takes the same steps as an uncompressed run. Its validations are free here.
+        seconds = round(plain["steps to 0.90"] * stock_ms / 1000, 1)
+        yield {"method": "horovod, stock", **plain, "seconds to 0.90": seconds}
+        for method in options.methods:
+            yield {"method": method, **_train(hosts, [*given, *_METHODS[method]])}
+
+
+def _train(hosts: Sequence[Host], params: Sequence[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as name:
+        run, found = Path(name), {"steps to 0.90": None, "seconds to 0.90": None}
+        # A multiple of the local steps' period, since replicas also meet to validate.
+        params = ["Trainer.eval_steps = 96", *params]
+        command = [sys.executable, "-m", "trainer", "--backend=horovod", f"--model_dir={run}"]
         command += ["--gin_file=configs/fashion_mnist.gin", *(f"--gin_param={p}" for p in params)]
-        jobs = [
-            subprocess.Popen(words, stdout=subprocess.DEVNULL) for words in across(hosts, command)
-        ]
-        began, seconds = None, None
-        while jobs[0].poll() is None:
-            time.sleep(0.2)
-            began = began or (time.monotonic() if Path(folder, "metrics.jsonl").exists() else None)
-            if began and seconds is None and _reached(Path(folder)):
-                seconds = time.monotonic() - began
-        if any(job.wait() for job in jobs):
-            raise SystemExit("The compressed run failed.")
-        test = [sys.executable, "-m", "neurst_like", "evaluate", f"--model_dir={folder}"]
-        subprocess.run([*test, "--split=test", f"--output={folder}/test.json"], check=True)
-        yield {
-            "bindings": options.gin_param,
-            "steps to 0.90": _reached(Path(folder)),
-            "seconds to 0.90": seconds,
-            "test accuracy": json.loads(Path(folder, "test.json").read_text())["accuracy"],
-            "stock ms_per_step": stock_ms,
-            "uncompressed steps to 0.90": _reached(options.uncompressed),
-        }
+        jobs = [subprocess.Popen(c, stdout=subprocess.DEVNULL) for c in across(hosts, command)]
+        while jobs[0].poll() is None and not (run / "metrics.jsonl").exists():
+            time.sleep(0.05)
+        began = time.monotonic()
+        while jobs[0].poll() is None and not (step := _reached(run)):
+            time.sleep(0.1)
+        if jobs[0].poll() is None:
+            found = {"steps to 0.90": step, "seconds to 0.90": round(time.monotonic() - began, 1)}
+        if {job.wait() for job in jobs} != {0}:
+            raise SystemExit(f"This run failed: {' '.join(command)}")
+        test = [sys.executable, "-m", "neurst_like", "evaluate", f"--model_dir={run}"]
+        test += ["--split=test", f"--output={run}/test.json"]
+        subprocess.run(test, check=True, stdout=subprocess.DEVNULL)
+        return {**found, "test accuracy": json.loads((run / "test.json").read_text())["accuracy"]}
 
 
 def _reached(run: Path) -> int | None:
@@ -127,14 +171,15 @@ def _reached(run: Path) -> int | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parts = parser.add_subparsers(required=True)
-    parts.add_parser("steps").set_defaults(measure=steps)
-    part = parts.add_parser("accuracy")
-    part.set_defaults(measure=accuracy)
-    part.add_argument("--fashion_mnist", type=Path, required=True, help="Its IDX files' folder.")
-    part.add_argument("--uncompressed", type=Path, required=True, help="A run of its config.")
-    part.add_argument("--gin_param", action="append", required=True, help="The compression.")
+    for measure in (steps, overlap, rows, accuracy):
+        part = parts.add_parser(measure.__name__, help=measure.__doc__)
+        part.set_defaults(measure=measure)
+        if measure is accuracy:
+            part.add_argument("--fashion_mnist", type=Path, required=True, help="Its IDX folder.")
+            part.add_argument("--units", type=int, choices=(128, 1024), default=128)
+            part.add_argument("--methods", nargs="+", choices=_METHODS, default=list(_METHODS))
     options = parser.parse_args()
     for record in options.measure(options):
         print(json.dumps(record), flush=True)
