@@ -12,6 +12,8 @@ import tensorflow as tf
 ALIGNMENT = 16
 """Segments start at multiples of this, so slices are aligned and each row has one owner."""
 
+_GROWTH = 0.4
+
 Kind = Literal["loss", "weight", "count", "gradient", "state", "metric"]
 
 
@@ -103,24 +105,27 @@ def in_buckets(
 ) -> list[Layout]:
     """Fills buckets with gradients from the last back, as the backward pass makes them.
 
-    If there are several, the two that leave soonest are smaller, so that the link starts early.
+    If there are several, they start at a quarter of `most_bytes`, and grow with all that has gone
+    before. So the link starts early, and still has work while the next is being made.
+
     The first bucket takes what is left over. With `apart`, it takes none of those gradients, and
     all the others.
     """
     movable = [s for s in segments if s.kind == "gradient" and (apart is None or apart(s))]
-    groups: list[list[Segment]] = [[]]
-    filled = 0
     several = sum(segment.size for segment in movable) * dtype.size > most_bytes
+    least_bytes = most_bytes / 4 if several else most_bytes
+    groups: list[list[Segment]] = [[]]
+    placed = closed = 0
     for segment in reversed(movable):
         size = segment.size * dtype.size
         if groups[0] and size >= most_bytes:  # Alone in a bucket, a large tensor needs no copy.
             groups.insert(0, [])
-            filled = 0
+            closed = placed
         groups[0].insert(0, segment)
-        filled += size
-        if filled >= most_bytes * (min(1, 2 ** (len(groups) - 3)) if several else 1):
+        placed += size
+        if placed - closed >= min(most_bytes, max(least_bytes, closed * _GROWTH)):
             groups.insert(0, [])
-            filled = 0
+            closed = placed
     groups = [group for group in groups[0 if apart else 1 :] if group]
     moved = {segment for group in groups for segment in group}
     first = [segment for segment in segments if segment not in moved]

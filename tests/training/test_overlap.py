@@ -22,7 +22,7 @@ Trainer.bucket_megabytes = 1
 """
 
 
-@pytest.mark.parametrize(("count", "sizes"), [(7, [7]), (25, [3, 8, 8, 4, 2])])
+@pytest.mark.parametrize(("count", "sizes"), [(7, [7]), (37, [2, 8, 8, 6, 4, 3, 2, 2, 2])])
 def test_the_buckets_that_leave_soonest_are_smaller(count, sizes):
     segments = [Segment("gradient", "", (16,), index) for index in range(count)]
     buckets = in_buckets(segments, tf.float32, 8 * 64, None)
