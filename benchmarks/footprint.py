@@ -98,7 +98,7 @@ def compiling() -> Iterator[tuple[str, float]]:
 def batch() -> Iterator[tuple[str, float]]:
     for size in (256, 4096):
         sizes = [f"Trainer.global_batch_size = {size}", "Trainer.micro_batch_size = 128"]
-        watch = watched("horovod", GIN_FILE, [*bindings("cnn", steps=4), *sizes])
+        watch = watched("horovod", GIN_FILE, [*bindings("cnn", steps=16384 // size), *sizes])
         yield f"peak MB of the CNN at a global batch of {size}", watch.peaks["worker"]
 
 

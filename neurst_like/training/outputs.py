@@ -5,6 +5,8 @@ import dataclasses
 import datetime
 import hashlib
 import json
+import shutil
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -103,8 +105,7 @@ class Outputs:
         self._last = values
 
     def finish(self, result: Result) -> None:
-        with files.replacing(self.folder / MODEL) as aside:
-            result.model.save(aside)
+        _save_model(result.model, self.folder / MODEL)
         files.write_text(self.folder / RESULT, files.strict_json(result.as_dict(), indent=2) + "\n")
         write_report([self.folder], self.folder / REPORT)
         self._finished = True
@@ -128,6 +129,19 @@ def is_finished(folder: Path) -> bool:
         return False
     later = [saved for saved in Store(folder / "checkpoints").steps() if saved > step]
     return (folder / MODEL).exists() and not later
+
+
+def _save_model(model: keras.Model, path: Path) -> None:
+    """By way of a folder, since Keras would first build the whole archive in memory."""
+    parts = path.with_name(".partial-model")
+    shutil.rmtree(parts, ignore_errors=True)
+    try:
+        with files.replacing(path) as aside, zipfile.ZipFile(aside, "w") as archive:
+            keras.saving.save_model(model, parts, zipped=False)
+            for part in sorted(part for part in parts.rglob("*") if part.is_file()):
+                archive.write(part, part.relative_to(parts))
+    finally:
+        shutil.rmtree(parts, ignore_errors=True)
 
 
 def _write_lines(path: Path, records: list[dict[str, Any]]) -> None:
