@@ -21,9 +21,9 @@ def test_onednn_is_turned_on_for_x86_unless_the_user_has_chosen(monkeypatch, mac
 
 
 @pytest.mark.cluster
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere we choose no kernels")
 def test_a_config_gets_our_kernels_and_a_script_keeps_tensorflows(cli, tmp_path, monkeypatch):
     monkeypatch.delenv(ONEDNN, raising=False)
-    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     assert cli(*train(tmp_path / "run", "Trainer.train_steps = 1")).status == 0
     assert result(tmp_path / "run")["conditions"][ONEDNN] == "1"
     (script := tmp_path / "script.py").write_text(f"import os; print(os.getenv('{ONEDNN}'))")
