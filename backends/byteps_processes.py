@@ -24,7 +24,7 @@ def server(topology: Topology, host: str) -> Service:
 
 def environment(topology: Topology, role: str, host: str) -> dict[str, str]:
     scheduler, port = split_address(topology.coordinator)
-    hosts = {split_address(address)[0] for address in topology.addresses}
+    hosts = set(topology.hosts)
     return {
         **{name: os.environ.get(name, value) for name, value in _DEFAULTS.items()},
         "DMLC_ROLE": role,

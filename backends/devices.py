@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from neurst_like.cluster.topology import Topology, split_address
+from neurst_like.cluster.topology import Topology
 from neurst_like.errors import ConfigError
 
 _HIDE = 'or set CUDA_VISIBLE_DEVICES="" to train on CPUs'
@@ -18,8 +18,7 @@ def use_one_device(topology: Topology) -> None:
     _require(gpus, topology.local_processes)
     with _before_first_op():
         # Across hosts, buckets must be able to leave while a thread is in the backward pass.
-        hosts = {split_address(address)[0] for address in topology.addresses}
-        _set_threads(topology, concurrent_ops=3 if len(hosts) > 1 else 1)
+        _set_threads(topology, concurrent_ops=3 if len(set(topology.hosts)) > 1 else 1)
         if gpus:
             _use(gpus[topology.local_rank : topology.local_rank + 1])
 

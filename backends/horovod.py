@@ -95,7 +95,7 @@ def _wants_mpi(topology: Topology) -> bool:
 
 
 def _slots(topology: Topology) -> list[SlotInfo]:
-    hosts = [split_address(address)[0] for address in topology.addresses]
+    hosts = topology.hosts
     local_ranks = [hosts[:rank].count(host) for rank, host in enumerate(hosts)]
     return [
         SlotInfo(

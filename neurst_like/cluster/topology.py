@@ -46,6 +46,11 @@ class Topology:
         """The address at which the other workers reach this one."""
         return split_address(self.addresses[self.rank])[0]
 
+    @property
+    def hosts(self) -> list[str]:
+        """The host of each worker, in order of rank."""
+        return [split_address(address)[0] for address in self.addresses]
+
     def to_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(dataclasses.asdict(self))}
 

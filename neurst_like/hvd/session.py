@@ -1,6 +1,5 @@
 """This process's place in the job, between `init` and `shutdown`."""
 
-from neurst_like.cluster.topology import split_address
 from neurst_like.contracts.backend import Backend
 from neurst_like.errors import ConfigError
 
@@ -60,5 +59,5 @@ def cross_size() -> int:
 
 
 def _local_ranks() -> list[int]:
-    hosts = [split_address(address)[0] for address in backend().topology.addresses]
+    hosts = backend().topology.hosts
     return [hosts[:index].count(host) for index, host in enumerate(hosts)] or [0]
