@@ -39,7 +39,9 @@ class RayPool(Pool):
     def room(self) -> int:
         need, new_group = self._need, self._ray.util.placement_group
         self._groups = self._groups or [new_group([self._bundle] * need.least, "PACK")]
-        if len(self._groups) == 1 and need.most > need.least and self._seats():
+        if not self._seats():  # At once: a later look might find the first group, and no other.
+            return 0
+        if len(self._groups) == 1 and need.most > need.least:
             self._groups += [new_group([self._bundle]) for _ in range(need.most - need.least)]
             # Starting small would cost a restart, so wait for what the live nodes could hold.
             deadline = time.monotonic() + _SETTLE_SECONDS

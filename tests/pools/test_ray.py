@@ -30,6 +30,23 @@ assert {g["state"] for g in ray.util.placement_group_table().values()} == {"REMO
 print("returned", json.dumps(found))
 """
 
+LATE_GROUP = """
+import time, ray
+from neurst_like.pools.pool import Need
+from neurst_like.pools.ray import RayPool
+pool, table = RayPool(Need(1, 2, 1, None)), ray.util.placement_group_table
+def stale(group):
+    ray.util.placement_group_table = table
+    while table(group)["state"] != "CREATED":
+        time.sleep(0.05)
+    return {"state": "PENDING"}
+ray.util.placement_group_table = stale
+while not (hosts := pool.room()):
+    time.sleep(0.05)
+pool.close()
+print(f"room for {hosts}")
+"""
+
 
 @pytest.fixture(scope="module", autouse=True)
 def _ray():
@@ -145,6 +162,12 @@ def test_a_mistake_found_on_a_node_is_status_2_and_names_the_users_file(site, cl
 def test_a_job_too_large_for_the_cluster_says_so(cluster):
     job = cluster.train("large", backend="horovod", replicas=3, join_timeout=1)
     assert "no room for 3 host(s) on ray, each with 1 CPU(s)" in job.finish(1)
+
+
+@pytest.mark.cluster
+def test_all_the_room_is_taken_though_the_first_of_it_comes_between_two_looks(site, cluster):
+    job = site.start(cluster.head, sys.executable, "-c", LATE_GROUP, RAY_ADDRESS=cluster.address)
+    assert "room for 2" in job.finish()
 
 
 @pytest.mark.cluster
