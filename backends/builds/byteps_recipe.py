@@ -13,7 +13,6 @@ def _after(path: str, anchor: str, addition: str, reason: str) -> Edit:
 
 
 _NO_PYTHON = "One unused function would need Python's headers, which many machines lack."
-_QUEUES_SPIN = "The core's loops poll their queues every microsecond."
 _RECEIVERS_SPIN = "ps-lite's receiving threads retry without waiting."
 _NO_SOCKET_FILES = "Socket files outlive a killed worker, and serve only workers of one machine."
 _NO_NAMED_MEMORY = "Named shared memory collides between workers, and outlives a killed one."
@@ -39,32 +38,6 @@ _TO_COMPILE = (
 )
 
 _TO_WAIT_WITHOUT_SPINNING = (
-    _after(
-        f"{_CORE}/scheduled_queue.h",
-        "#include <atomic>",
-        "#include <condition_variable>",
-        _QUEUES_SPIN,
-    ),
-    _after(
-        f"{_CORE}/scheduled_queue.h",
-        "std::mutex _mutex;",
-        "std::condition_variable _filled;",
-        _QUEUES_SPIN,
-    ),
-    _after(
-        f"{_CORE}/scheduled_queue.cc",
-        "_sq.push_back(entry);",
-        "_filled.notify_one();",
-        _QUEUES_SPIN,
-    ),
-    Edit(
-        f"{_CORE}/scheduled_queue.cc",
-        "getTask() {\n  std::lock_guard<std::mutex> lock(_mutex);",
-        # The time limit only lets a loop notice a shutdown.
-        "getTask() {\n  std::unique_lock<std::mutex> lock(_mutex);\n"
-        "  _filled.wait_for(lock, std::chrono::milliseconds(100), [&] { return !_sq.empty(); });",
-        _QUEUES_SPIN,
-    ),
     _after(_VAN, "#include <zmq.h>", '#include "zmq_waiter.h"', _RECEIVERS_SPIN),
     _after(_VAN, "std::mutex mu_;", "ZmqWaiter waiter_;", _RECEIVERS_SPIN),
     Edit(

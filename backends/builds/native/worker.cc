@@ -7,9 +7,14 @@
 #include <cstring>
 #include <future>
 
-#include "byteps/common/core_loops.h"
 #include "byteps/common/global.h"
 #include "byteps/common/operations.h"
+
+namespace byteps::common {
+// One turn of each of the core's loops, which its headers leave out.
+bool RunPushLoopOnce();
+bool RunPullLoopOnce();
+}  // namespace byteps::common
 
 namespace byteps_host {
 namespace {
@@ -81,6 +86,10 @@ std::future<void> PushPull(bps::BPSContext& key, bps::DataType type) {
   auto result = pulled->get_future();
   bps::EnqueueTensor(key, buffer, buffer, nullptr, CPU_DEVICE_ID, /*priority=*/0, /*version=*/0,
                      [pulled](const bps::Status&) { pulled->set_value(); }, stages);
+  // Here, so that each pull follows its own push. From a thread for each loop, all the pulls queue
+  // behind all the pushes, and the server's link idles until the last push is in.
+  bps::RunPushLoopOnce();
+  bps::RunPullLoopOnce();
   return result;
 }
 
@@ -183,9 +192,8 @@ void LeaveIfRunning(int status, void* worker_pid) {
 std::string Submit(Sum sum) { return runner.Submit(std::move(sum)); }
 
 extern "C" void byteps_host_init() {
-  // This is byteps_init, less the threads of the GPU stages.
+  // This is byteps_init, less the threads of its loops, which would spin.
   bps::BytePSGlobal::Init();
-  bps::BytePSGlobal::Start({bps::PushLoop, bps::PullLoop});
   bps::BytePSGlobal::GetOrInitPS();
   runner.Open();
   on_exit(LeaveIfRunning, reinterpret_cast<void*>(static_cast<intptr_t>(getpid())));
