@@ -5,7 +5,7 @@ the batches that ours reads, through `tf.data`.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -96,17 +96,11 @@ def keras_fit(backend: Backend, observer: Observer, case: str, tuned: bool) -> N
     model.fit(data, steps_per_epoch=10**8, shuffle=False, verbose=0, callbacks=[hook])
 
 
-def limit(
-    backend: Backend, observer: Observer, case: str, tuned: bool, more: Sequence[str] = ()
-) -> None:
+def limit(backend: Backend, observer: Observer, case: str, tuned: bool) -> None:
     """Our step with no communication: every worker trains alone, on one replica's batch."""
-    trainer = configured_trainer(backend, files.read([GIN_FILE], [*bindings(case, 1), *more]))
+    trainer = configured_trainer(backend, files.read([GIN_FILE], bindings(case, 1)))
     trainer.trackers = ()
     trainer.train(None, Alone(), _observer=observer)
-
-
-def limit_without_xla(backend: Backend, observer: Observer, case: str, tuned: bool) -> None:
-    limit(backend, observer, case, tuned, ["Trainer.jit_compile = False"])
 
 
 def _loss_of(model: keras.Model, case: str, tuned: bool) -> Callable[..., tf.Tensor]:

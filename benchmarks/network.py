@@ -26,17 +26,18 @@ _LOCAL = (
 
 
 def _ours(backend: str, *bindings: str) -> Contender:
-    return Contender(backend, bindings=("Trainer.jit_compile = False", *bindings))
+    return Contender(backend, bindings=bindings)
 
 
 _WHOLE = "Trainer.bucket_megabytes = 1024"
 _ENGINES = ("horovod", "byteps", "multi_worker_mirrored")
-_ALONE = {"no communication": Contender("horovod", "limit_without_xla", tuned=True)}
+_ALONE = {"no communication": Contender("horovod", "limit", tuned=True)}
 _STOCK = {"horovod, stock": Contender("horovod", "stock_horovod")}
 FITTED = {f"{engine}, one bucket": _ours(engine, _WHOLE) for engine in _ENGINES[:2]}
 CONTENDERS = {
     **_STOCK,
     **FITTED,
+    "byteps": _ours("byteps"),
     "horovod": _ours("horovod"),
     "SixteenBits": _ours("horovod", "Trainer.compression = @SixteenBits()"),
     "PowerSGD": _ours("horovod", "Trainer.compression = @PowerSGD()"),

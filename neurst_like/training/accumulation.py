@@ -17,8 +17,10 @@ class Accumulation:
 
     Args:
         contribute: Gives a micro-batch's part for each of `sums`.
+        order: The indices of `sums`, in the order in which their parts are made.
         count: The micro-batches in a step, over all replicas, if that is fixed.
         uses_xla: Whether `contribute` is compiled by XLA.
+        overlaps: Whether it gives some parts before it has made the others.
         compile_encoding: Whether XLA turns its parts into exact mode's integers.
     """
 
@@ -26,15 +28,18 @@ class Accumulation:
         self,
         contribute: Function,
         sums: Sequence[Summation],
+        order: Sequence[int],
         spec: BatchSpec,
         weights: Sequence[keras.Variable],
         update: Update,
         backend: Backend,
         count: int | None,
         uses_xla: bool,
+        overlaps: bool,
         compile_encoding: bool,
     ) -> None:
         self.sums = sums
+        self.order = order
         self.spec = spec
         self.uses_xla = uses_xla
         self._contribute = contribute
@@ -42,6 +47,7 @@ class Accumulation:
         self._update = update
         self._backend = backend
         self._count = count
+        self._overlaps = overlaps
         self._grid_sizes = [part.initial_grid().size for part in sums]
         self._encoders = [
             compiled(part.encode, True) if size and compile_encoding else part.encode
@@ -75,8 +81,7 @@ class Accumulation:
             return one(step)
         # A loop gives all its results at once. Taking the last micro-batch out of it lets a
         # bucket leave while the backward pass is still at work on the next.
-        overlaps = len(self.sums) > 1 and backend.topology.processes > 1 and not self.uses_xla
-        peeled = overlaps and (self._count or 0) > backend.size
+        peeled = self._overlaps and (self._count or 0) > backend.size
         end = tf.gather(block.bounds, step + 1) - int(peeled)
         last, sums = tf.while_loop(
             lambda index, _: index < end,

@@ -20,6 +20,7 @@ from neurst_like.training.layout import Segment, in_buckets
 from neurst_like.training.options import StepOptions
 from neurst_like.training.patterns import matching
 from neurst_like.training.pruning import Pruner
+from neurst_like.training.stages import staged
 from neurst_like.training.step import Step
 from neurst_like.training.sums import FloatSum, Summation
 from neurst_like.training.update import Clipping, Update
@@ -71,11 +72,19 @@ def assemble(
             "will change with the replica count and on a resume. Draw from a "
             "keras.random.SeedGenerator."
         )
-    contribute = xla.compiled(contribution.call, True, contribution.signature)
     wanted = xla.should_help(model, types) if jit_compile == "auto" else bool(jit_compile)
+    overlaps = len(contribution.order) > 1 and backend.topology.processes > 1 and count is not None
+    # Stages cost a little time, and XLA may round them differently from one program.
+    in_stages = overlaps and len(set(backend.topology.hosts)) > 1 and not options.exact
     with tf.device(backend.devices[0]):
         values = [backend.copies(weight)[0].value() for weight in weights]
         trial = (values, spec.tensors(sample), np.zeros(2, np.int64), np.float32(1))
+        chain = (
+            staged(contribution.function, contribution.order, trial)
+            if wanted and in_stages
+            else None
+        )
+        contribute = chain or xla.compiled(contribution.call, True, contribution.signature)
         uses_xla = wanted and xla.try_compiled(contribute, trial, jit_compile is True)
         del values, trial
 
@@ -85,12 +94,14 @@ def assemble(
     accumulation = Accumulation(
         contribute if uses_xla else contribution.call,
         _sums(contribution, options, backend, count),
+        contribution.order,
         spec,
         weights,
         update,
         backend,
         count,
         uses_xla,
+        overlaps and (chain is not None or not uses_xla),
         compile_rest,
     )
     addons = compression.addons(trained, backend) if compression else []

@@ -56,6 +56,12 @@ class Contribution:
         )
         self.function = trace(self._contribute, self.signature)
 
+    @property
+    def order(self) -> list[int]:
+        """The parts as the backward pass makes them. The first bucket, with the flags, is last."""
+        count = len(self.buckets)
+        return [*range(count - 1, 0, -1), *range(count, count + len(self.tables)), 0]
+
     def call(self, *arguments: object) -> list[Any]:
         return self.function(*arguments)
 

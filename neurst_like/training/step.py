@@ -200,13 +200,13 @@ class Step:
             lambda local, block: self._accumulation(local, block, index, grids), blocks
         )
         ready = _time_of(partials)
-        # From the back, which is the order in which the backward pass makes them.
-        first, *others = zip(*partials, strict=True)
-        pairs = list(zip(self._sums[1:], others, strict=True))
-        totals = [part.reduce(each, exchange) for part, each in reversed(pairs)]
-        totals.append(self._first.reduce(first, exchange, stop))
+        parts = list(zip(*partials, strict=True))
+        totals: list[Sequence[Total]] = [()] * len(parts)
+        for place in self._accumulation.order[:-1]:
+            totals[place] = self._sums[place].reduce(parts[place], exchange)
+        totals[0] = self._first.reduce(parts[0], exchange, stop)
         delay = tf.reshape(_time_of(totals) - ready, [1])
-        return [list(mine) for mine in zip(*reversed(totals), strict=True)], delay
+        return [list(mine) for mine in zip(*totals, strict=True)], delay
 
     def _verdict(
         self, totals: list[Total], grids: list[tf.Tensor], grid: tf.Tensor

@@ -1,4 +1,4 @@
-"""A model whose backward pass can't reach its first layer until a bucket has been summed."""
+"""A model whose backward pass can't reach its first layers until a bucket has been summed."""
 
 import time
 
@@ -38,11 +38,13 @@ class Gate(keras.layers.Layer):
 
 
 @gin.configurable
-def gated_model():
+def gated_model(gate=True):
+    table = [keras.Input((4,), dtype="int32"), keras.layers.Embedding(1000, 2)]
+    first = [keras.layers.Flatten(), keras.layers.Dense(512), *([Gate()] if gate else [])]
     later = [keras.layers.Dense(units) for units in (512, 512, 1)]
-    return keras.Sequential([keras.Input((4,)), keras.layers.Dense(512), Gate(), *later])
+    return keras.Sequential([*table, *first, *later])
 
 
 @gin.configurable
 def gated_data():
-    return np.ones((16, 4), "float32"), np.ones((16, 1), "float32")
+    return np.arange(64, dtype="int32").reshape(16, 4), np.ones((16, 1), "float32")

@@ -1,12 +1,15 @@
 import subprocess
 import sys
 
+import keras
 import pytest
 import tensorflow as tf
 
 from neurst_like.training.layout import Segment, in_buckets
 from support.commands import result, train
+from support.groups import MULTI_PROCESS
 from support.namespaces import network
+from support.problems import assert_close
 
 CONFIG = """
 import support.overlap
@@ -29,17 +32,38 @@ def test_the_buckets_that_leave_soonest_are_smaller(count, sizes):
     assert [len(bucket.segments) for bucket in buckets] == sizes
 
 
-@pytest.mark.cluster
-@pytest.mark.parametrize("backend", ["horovod", "byteps", "multi_worker_mirrored"])
-def test_across_hosts_a_bucket_is_summed_before_the_backward_pass_ends(backend, tmp_path):
-    (config := tmp_path / "gated.gin").write_text(CONFIG)
+def across_two_hosts(backend, config, model_dir, *bindings):
     with network(2) as hosts:
         job = {"backend": backend, "replicas": 2, "gin_file": config, "hosts": 2}
-        arguments = train(tmp_path / "run", coordinator=f"{hosts[0].address}:29400", **job)
+        arguments = train(model_dir, *bindings, coordinator=f"{hosts[0].address}:29400", **job)
         command = [sys.executable, "-m", "neurst_like", *arguments]
         launchers = [
             subprocess.Popen(host.command(*command, f"--host_index={index}"))
             for index, host in enumerate(hosts)
         ]
         assert [launcher.wait() for launcher in launchers] == [0, 0]
+
+
+@pytest.fixture
+def config(tmp_path):
+    (path := tmp_path / "gated.gin").write_text(CONFIG)
+    return path
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("backend", MULTI_PROCESS)
+def test_across_hosts_a_bucket_is_summed_before_the_backward_pass_ends(backend, config, tmp_path):
+    across_two_hosts(backend, config, tmp_path / "run")
     assert result(tmp_path / "run")["step"] == 3
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("exact", [False, True])
+def test_across_hosts_xla_gives_one_replicas_weights(exact, config, cli, tmp_path):
+    bindings = ["gated_model.gate = False", "Trainer.jit_compile = True"]
+    bindings += [f"Trainer.exact = {exact}", "Trainer.micro_batch_size = 2"]
+    bindings += ["Trainer.optimizer = @keras.optimizers.SGD()"]
+    across_two_hosts("byteps", config, tmp_path / "two", *bindings)
+    assert cli(*train(tmp_path / "one", *bindings, gin_file=config)).status == 0
+    models = (keras.saving.load_model(tmp_path / run / "model.keras") for run in ("one", "two"))
+    assert_close(*(model.get_weights() for model in models), within=0 if exact else 1e-6)
