@@ -17,7 +17,7 @@ from neurst_like.contracts.observer import Observer
 from neurst_like.contracts.task import Task
 from neurst_like.errors import ConfigError
 from neurst_like.reports import predictions as tables
-from neurst_like.training import assets, settings, trained
+from neurst_like.training import assets, outputs, settings, trained
 from neurst_like.training.datasets import as_data
 from neurst_like.training.model import GradAccumModel
 from neurst_like.training.predictions import predictions
@@ -67,7 +67,7 @@ def average(
     with _opened(backend, observer, **run) as (_, _, model):
         pairs = zip(means, model.model.weights, strict=True)
         model.model.set_weights([mean.astype(weight.numpy().dtype) for mean, weight in pairs])
-        model.model.save(output)
+        outputs.save_model(model.model, Path(output))
     return steps
 
 

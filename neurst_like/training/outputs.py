@@ -105,7 +105,7 @@ class Outputs:
         self._last = values
 
     def finish(self, result: Result) -> None:
-        _save_model(result.model, self.folder / MODEL)
+        save_model(result.model, self.folder / MODEL)
         files.write_text(self.folder / RESULT, files.strict_json(result.as_dict(), indent=2) + "\n")
         write_report([self.folder], self.folder / REPORT)
         self._finished = True
@@ -131,9 +131,9 @@ def is_finished(folder: Path) -> bool:
     return (folder / MODEL).exists() and not later
 
 
-def _save_model(model: keras.Model, path: Path) -> None:
+def save_model(model: keras.Model, path: Path) -> None:
     """By way of a folder, since Keras would first build the whole archive in memory."""
-    parts = path.with_name(".partial-model")
+    parts = path.with_name(f".partial-{path.stem}")
     shutil.rmtree(parts, ignore_errors=True)
     try:
         with files.replacing(path) as aside, zipfile.ZipFile(aside, "w") as archive:
