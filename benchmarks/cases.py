@@ -23,6 +23,7 @@ CASES = {
     "deep": Case("16 layers of 512", 384, 1),
     "balanced_1000": Case("16 layers of 512, for 1 Gbit/s", 512, 1),
     "balanced_100": Case("16 layers of 512, for 100 Mbit/s", 4096, 1),
+    "large": Case("100 million parameters", 64, 100),
     "table": Case("A table of a million rows", 64, 2),
     "fashion_128": Case("The model of fashion_mnist.gin", 64, 4),
     "fashion_1024": Case("The same, with 1,024 hidden units", 64, 1),

@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks import saving
 from benchmarks.cases import GIN_FILE, bindings
 from neurst_like.contracts.observer import Observer
 from neurst_like.launch.job import Job
@@ -112,17 +113,18 @@ def long_run() -> Iterator[tuple[str, float]]:
 def large_model() -> Iterator[tuple[str, float]]:
     """The peak over that of the MLP, in gradients. Adam's weights and state make three."""
     gradient = 4 * 100_000_000 / _MEGABYTE
-    runs = [(backend, []) for backend in BACKENDS] + [("single", ["Trainer.checkpoint_steps = 1"])]
-    for backend, more in runs:
+    saves = ["Trainer.checkpoint_steps = 2"]
+    for backend in BACKENDS:
         small, large = (
-            watched(backend, GIN_FILE, [*bindings("mlp", steps=3), f"CASE = '{c}'", *more]).peaks
-            for c in ("mlp", "large")
+            watched(backend, GIN_FILE, [*bindings(case, steps=4), *saves]).peaks
+            for case in ("mlp", "large")
         )
         replicas = 2 if backend == "mirrored" else 1
         for role in ("worker", "server") if "server" in large else ("worker",):
             name = f"gradient-sized buffers of a 100M-parameter model, {backend}, a {role}"
-            name += ", saving as it trains" * bool(more)
             yield name, (large[role] - small[role]) / gradient / replicas
+    for what, milliseconds in saving.measure("large", saves=4).items():
+        yield f"a save of a 100M-parameter model, {what}", milliseconds
 
 
 MEASURES = {each.__name__: each for each in (start_up, compiling, batch, long_run, large_model)}

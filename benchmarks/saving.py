@@ -12,8 +12,9 @@ from neurst_like.launch.job import Job
 from neurst_like.launch.supervisor import launch
 
 
-def measure(case: str) -> dict[str, float]:
-    params = [*bindings(case, steps=30), "Trainer.checkpoint_steps=2", "Trainer.jit_compile=False"]
+def measure(case: str, saves: int = 15) -> dict[str, float]:
+    params = [*bindings(case, steps=2 * saves), "Trainer.checkpoint_steps=2"]
+    params += ["Trainer.jit_compile=False", "Trainer.keep_checkpoints=1"]
     with tempfile.TemporaryDirectory() as folder:
         arguments = {"params": params, "model_dir": folder}
         job = Job("horovod", REPLICAS, f"{__name__}:in_worker", Path(folder), arguments)

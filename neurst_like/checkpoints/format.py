@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +31,14 @@ class Checkpoint:
     arrays: Mapping[str, np.ndarray]
 
 
-def write(checkpoint: Checkpoint, folder: Path) -> None:
-    sha = hashlib.sha256()
+def write(checkpoint: Checkpoint, folder: Path, release: Callable[[], None]) -> None:
+    """Calls `release` as soon as it is done with the arrays, before the slower checksum."""
+    content = _contents(checkpoint)
     with (folder / ARRAYS).open("wb") as file:
-        for array in checkpoint.arrays.values():
-            raw = _raw(array)
-            sha.update(raw)
-            file.write(raw)
-    content = {**_contents(checkpoint), "arrays_sha256": sha.hexdigest()}
+        file.writelines(map(_raw, checkpoint.arrays.values()))
+        release()
+    with (folder / ARRAYS).open("rb") as file:
+        content["arrays_sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
     manifest = {"format_version": VERSION, "sha256": _sha256(content), "content": content}
     (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
 

@@ -52,13 +52,14 @@ class Store:
             names = (self.folder / f"{later}.damaged-{n}" for n in itertools.count(1))
             (self.folder / str(later)).rename(next(name for name in names if not name.exists()))
 
-    def save(self, checkpoint: Checkpoint) -> None:
+    def save(self, checkpoint: Checkpoint, release: Callable[[], None] = lambda: None) -> None:
+        """Calls `release` once the operating system has the arrays, long before the disk has."""
         final = self.folder / str(checkpoint.step)
         aside = self.folder / f"{_UNFINISHED}{checkpoint.step}"
         with files.writing(final):
             try:
                 aside.mkdir(parents=True)
-                format.write(checkpoint, aside)
+                format.write(checkpoint, aside, release)
                 for path in (*aside.iterdir(), aside):
                     files.sync(path)
                 aside.rename(final)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from neurst_like.errors import ConfigError
 from neurst_like.training import identity, outputs
 from neurst_like.training.monitors import KeepBest
 from neurst_like.training.variables import Variables
+
+_MOST_BYTES_TWICE = 256 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Keeper:
         return format.from_bytes(payload) if payload else None
 
     def save(self, step: int, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        """A collective. It returns once the state is captured, and a thread writes it."""
+        """A collective. A thread writes the state, and only a large one is waited for at all."""
         snapshot = self.variables.snapshot(step)
         if self._store:
             self._write(self._store, step, facts, snapshot, arrays)
@@ -98,15 +101,25 @@ class Keeper:
         snapshot: dict[str, Any],
         arrays: dict[str, np.ndarray],
     ) -> None:
+        released = threading.Event()
+
         def write() -> None:
+            def release() -> None:
+                all_arrays.clear()
+                released.set()
+
             paths = {name: variable.path for name, variable in self.variables.named.items()}
             all_facts = {**dataclasses.asdict(self._facts), **facts, "paths": paths}
             all_arrays = self.variables.to_arrays(step, snapshot) | arrays
             snapshot.clear()
-            store.save(Checkpoint(step, all_facts, all_arrays))
+            store.save(Checkpoint(step, all_facts, all_arrays), release)
 
+        size = sum(value.shape.num_elements() * value.dtype.size for value in snapshot.values())
         self.wait()
         self._pending = self._thread.submit(write)
+        if size > _MOST_BYTES_TWICE:  # The next update would copy all that is still held.
+            self._pending.add_done_callback(lambda _: released.set())
+            released.wait()
 
     def check(self) -> None:
         """Raises the error of a save that has failed."""

@@ -75,6 +75,7 @@ class Loop:
 
     def run(self, stretches: Iterator[Stretch]) -> dict[str, Any]:
         """Trains to the last step, or until a callback stops it. Returns the last validation."""
+        self.keeper.variables.separate()
         try:
             stop = self._train(stretches)
         except NotFiniteError:

@@ -38,6 +38,16 @@ class Variables:
         """A collective: gives every process the chief's values."""
         share(self.named.values(), self._backend)
 
+    def separate(self) -> None:
+        """Gives each local replica its own buffers, which on CPUs they share after an assignment.
+
+        Or else the next update would write all their state anew, while the old is still held.
+        """
+        for variable in self.named.values():
+            for copy in self._backend.copies(variable)[1:]:
+                with tf.device(copy.device):
+                    copy.assign(tf.raw_ops.DeepCopy(x=copy.read_value()))
+
     def snapshot(self, step: int) -> dict[str, tf.Tensor]:
         """A collective: the values as they are now, if every replica has the same weights.
 

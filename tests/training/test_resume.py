@@ -4,6 +4,8 @@ import dataclasses
 import errno
 import json
 import shutil
+import threading
+import time
 from pathlib import Path
 
 import keras
@@ -14,6 +16,7 @@ import tensorflow as tf
 from neurst_like import ConfigError, TrainingError
 from neurst_like.checkpoints import format
 from neurst_like.checkpoints.lock import locked
+from neurst_like.training import keeper
 from support import problems
 from support.cases import Records
 from support.commands import metrics
@@ -113,12 +116,36 @@ def test_a_broken_condition_of_exact_mode_gets_a_warning(run, monkeypatch):
     assert json.loads((run / "result.json").read_text())["conditions"]["keras"] == "9.9"
 
 
-def test_a_full_disk_is_a_clear_error_and_harms_no_checkpoint(run, monkeypatch):
-    write = format.write
+def test_a_large_state_is_let_go_before_training_goes_on_but_committed_later(tmp_path, monkeypatch):
+    write, went_on, held = format.write, threading.Event(), []
 
-    def onto_a_full_disk(checkpoint, folder):
+    def slowly(checkpoint, folder, release):
+        held.append(checkpoint.arrays)
+        time.sleep(0.2)
+        write(checkpoint, folder, release)
+        assert went_on.wait(60)
+
+    def look(batch, logs):
+        if batch == 2:
+            assert held == [{}]
+            went_on.set()
+
+    monkeypatch.setattr(keeper, "_MOST_BYTES_TWICE", 0)
+    monkeypatch.setattr(format, "write", slowly)
+    watcher = keras.callbacks.LambdaCallback(on_train_batch_begin=look)
+    PROBLEM.train(tmp_path, train_steps=4, eval_steps=4, callbacks=[watcher])
+    assert "model/0" in format.read(tmp_path / "checkpoints" / "2").arrays
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_a_full_disk_is_a_clear_error_and_harms_no_checkpoint(run, monkeypatch, large):
+    write = format.write
+    if large:
+        monkeypatch.setattr(keeper, "_MOST_BYTES_TWICE", 0)
+
+    def onto_a_full_disk(checkpoint, folder, release):
         (folder / format.ARRAYS).symlink_to("/dev/full")
-        write(checkpoint, folder)
+        write(checkpoint, folder, release)
 
     monkeypatch.setattr(format, "write", onto_a_full_disk)
     before = contents(run / "checkpoints")
