@@ -1,4 +1,4 @@
-"""A model whose backward pass can't reach its first layers until a bucket has been summed."""
+"""A model whose backward pass can't reach its first layers until two buckets have been summed."""
 
 import time
 
@@ -14,8 +14,8 @@ class Gate(keras.layers.Layer):
     def call(self, x):
         def wait(before, gradient):
             deadline = time.monotonic() + 20
-            while Backend.current.crossings() < before + 2:
-                assert time.monotonic() < deadline, "No bucket left during the backward pass."
+            while Backend.current.crossings() < before + 4:
+                assert time.monotonic() < deadline, "The buckets did not leave in time."
                 time.sleep(0.01)
             return gradient
 
@@ -39,7 +39,7 @@ class Gate(keras.layers.Layer):
 
 @gin.configurable
 def gated_model(gate=True):
-    table = [keras.Input((4,), dtype="int32"), keras.layers.Embedding(1000, 2)]
+    table = [keras.Input((4,), dtype="int32"), keras.layers.Embedding(100_000, 2)]
     first = [keras.layers.Flatten(), keras.layers.Dense(512), *([Gate()] if gate else [])]
     later = [keras.layers.Dense(units) for units in (512, 512, 1)]
     return keras.Sequential([*table, *first, *later])
