@@ -10,6 +10,8 @@ from neurst_like.contracts.engine import Service
 # Small pieces, dealt to the servers in turn, keep every link busy in both directions. With BytePS's
 # own 4 MB pieces and hashed keys, a bucket goes to one server, and only then comes back.
 _DEFAULTS = {"BYTEPS_PARTITION_BYTES": str(1 << 19), "BYTEPS_KEY_HASH_FN": "naive"}
+# Or else glibc hands a server's pushes back to the system, and the next ones fault in new pages.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 
 def services(topology: Topology) -> list[Service]:
@@ -39,4 +41,4 @@ def environment(topology: Topology, role: str, host: str) -> dict[str, str]:
 
 def _service(topology: Topology, role: str, host: str) -> Service:
     command = [sys.executable, "-m", "byteps_host"]
-    return Service(f"BytePS {role}", command, environment(topology, role, host))
+    return Service(f"BytePS {role}", command, _KEEP_MEMORY | environment(topology, role, host))
