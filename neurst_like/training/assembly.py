@@ -50,19 +50,22 @@ def assemble(
     update = Update(model, optimizer, trained, clipping, backend)
 
     compression = options.compression
+    across_hosts = len(set(backend.topology.hosts)) > 1
     plan = functools.partial(
         in_buckets,
         most_bytes=options.bucket_megabytes * 2**20,
         apart=compression.takes if compression else None,
+        # One host gains nothing by small buckets. But these modes' results follow the layout.
+        grows=across_hosts or options.exact or compression is not None,
     )
     # Without a fixed count, each rank may have been given a sample of its own.
     ids = max(backend.gather(_most_ids(sample))) if count is None else _most_ids(sample)
     per_step = count or options.update_cycle or backend.size
 
+    shares_gradients = compression is None or compression.shares_gradients
+
     def sends_rows(table: Segment, known: int | None) -> bool:
-        if compression and not compression.shares_gradients:
-            return False
-        return rows.is_smaller(table, per_step * (known or ids))
+        return shares_gradients and rows.is_smaller(table, per_step * (known or ids))
 
     contribution = Contribution(forward, spec, frozen, update.scales_loss, plan, sends_rows)
     types = xla.op_types(contribution.function)
@@ -73,17 +76,14 @@ def assemble(
             "keras.random.SeedGenerator."
         )
     wanted = xla.should_help(model, types) if jit_compile == "auto" else bool(jit_compile)
-    overlaps = len(contribution.order) > 1 and backend.topology.processes > 1 and count is not None
+    order = contribution.order
+    overlaps = shares_gradients and len(order) > 1 and backend.topology.processes > 1
     # Stages cost a little time, and XLA may round them differently from one program.
-    in_stages = overlaps and len(set(backend.topology.hosts)) > 1 and not options.exact
+    in_stages = wanted and overlaps and across_hosts and count is not None and not options.exact
     with tf.device(backend.devices[0]):
         values = [backend.copies(weight)[0].value() for weight in weights]
         trial = (values, spec.tensors(sample), np.zeros(2, np.int64), np.float32(1))
-        chain = (
-            staged(contribution.function, contribution.order, trial)
-            if wanted and in_stages
-            else None
-        )
+        chain = staged(contribution.function, order, trial) if in_stages else None
         contribute = chain or xla.compiled(contribution.call, True, contribution.signature)
         uses_xla = wanted and xla.try_compiled(contribute, trial, jit_compile is True)
         del values, trial
@@ -94,7 +94,7 @@ def assemble(
     accumulation = Accumulation(
         contribute if uses_xla else contribution.call,
         _sums(contribution, options, backend, count),
-        contribution.order,
+        order,
         spec,
         weights,
         update,

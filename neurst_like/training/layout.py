@@ -102,18 +102,19 @@ def in_buckets(
     dtype: tf.DType,
     most_bytes: float,
     apart: Callable[[Segment], bool] | None,
+    grows: bool = True,
 ) -> list[Layout]:
     """Fills buckets with gradients from the last back, as the backward pass makes them.
 
-    If there are several, they start at a quarter of `most_bytes`, and grow with all that has gone
-    before. So the link starts early, and still has work while the next is being made.
+    With `grows`, if there are several, they start at a quarter of `most_bytes`, and grow with all
+    that has gone before. So the link starts early, and still has work while the next is being made.
 
     The first bucket takes what is left over. With `apart`, it takes none of those gradients, and
     all the others.
     """
     movable = [s for s in segments if s.kind == "gradient" and (apart is None or apart(s))]
     several = sum(segment.size for segment in movable) * dtype.size > most_bytes
-    least_bytes = most_bytes / 4 if several else most_bytes
+    least_bytes = most_bytes / 4 if several and grows else most_bytes
     groups: list[list[Segment]] = [[]]
     placed = closed = 0
     for segment in reversed(movable):
@@ -123,7 +124,8 @@ def in_buckets(
             closed = placed
         groups[0].insert(0, segment)
         placed += size
-        if placed - closed >= min(most_bytes, max(least_bytes, closed * _GROWTH)):
+        full = placed - closed >= min(most_bytes, max(least_bytes, closed * _GROWTH))
+        if full and (size >= most_bytes or segment is not movable[0]):  # The last saves a sum.
             groups.insert(0, [])
             closed = placed
     groups = [group for group in groups[0 if apart else 1 :] if group]

@@ -32,6 +32,13 @@ def test_the_buckets_that_leave_soonest_are_smaller(count, sizes):
     assert [len(bucket.segments) for bucket in buckets] == sizes
 
 
+@pytest.mark.parametrize(("count", "sizes"), [(8, [8]), (9, [1, 8]), (16, [8, 8])])
+def test_buckets_that_do_not_grow_are_as_few_as_may_be(count, sizes):
+    segments = [Segment("gradient", "", (16,), index) for index in range(count)]
+    buckets = in_buckets(segments, tf.float32, 8 * 64, None, grows=False)
+    assert [len(bucket.segments) for bucket in buckets] == sizes
+
+
 def across_two_hosts(backend, config, model_dir, *bindings):
     with network(2) as hosts:
         job = {"backend": backend, "replicas": 2, "gin_file": config, "hosts": 2}
