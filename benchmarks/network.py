@@ -18,6 +18,7 @@ from benchmarks.turns import Runner, in_turn, warmed_up
 from tests.support.namespaces import Host, network
 
 _PORTS = itertools.count(29400)
+_MOST_WORKERS_AT_ONCE = 24  # Each keeps some 700 MB while it waits for its turn.
 _LOCAL = (
     "Trainer.compression = @LocalSteps()",
     "LocalSteps.steps = 8",
@@ -96,11 +97,21 @@ def steps(options: argparse.Namespace) -> Records:
     """Each method's step. The last run is the one that the cost model is checked on."""
     plan = [(2, (1000, 100), CONTENDERS), (4, (1000, 100), CONTENDERS), (3, (300,), FITTED)]
     for workers, rates, contenders in plan:
-        with network(workers) as hosts, started(hosts, _ALONE | contenders, "deep") as runners:
+        yield from _steps(workers, rates, _ALONE | contenders, options.rounds)
+
+
+def _steps(
+    workers: int, rates: Sequence[int], contenders: Mapping[str, Contender], rounds: int
+) -> Records:
+    medians: dict[int, dict[str, float]] = {megabits: {} for megabits in rates}
+    pairs, size = list(contenders.items()), _MOST_WORKERS_AT_ONCE // workers
+    for group in (dict(pairs[start : start + size]) for start in range(0, len(pairs), size)):
+        with network(workers) as hosts, started(hosts, group, "deep") as runners:
             for megabits in rates:
                 limit(hosts, megabits)
-                medians = _medians(runners, options.rounds)
-                yield {"workers": workers, "megabits": megabits, "ms_per_step": medians}
+                medians[megabits] |= _medians(runners, rounds)
+    for megabits in rates:
+        yield {"workers": workers, "megabits": megabits, "ms_per_step": medians[megabits]}
 
 
 def overlap(options: argparse.Namespace) -> Records:
