@@ -55,8 +55,9 @@ def assemble(
         in_buckets,
         most_bytes=options.bucket_megabytes * 2**20,
         apart=compression.takes if compression else None,
-        # One host gains nothing by small buckets. But these modes' results follow the layout.
-        grows=across_hosts or options.exact or compression is not None,
+        # One host gains nothing by small buckets. But where the result may follow the layout, the
+        # layout must not follow the hosts.
+        grows=compression is not None or (across_hosts and not options.exact),
     )
     # Without a fixed count, each rank may have been given a sample of its own.
     ids = max(backend.gather(_most_ids(sample))) if count is None else _most_ids(sample)
