@@ -207,7 +207,7 @@ def test_a_job_outlives_the_chiefs_node_grows_again_and_ends_with_the_same_hash(
 
 @pytest.mark.cluster
 def test_nothing_outlives_a_killed_driver(cluster):
-    job = cluster.train("orphan", backend="byteps", replicas=2)
+    job = cluster.train("orphan", "Trainer.train_steps = 10000000", backend="byteps", replicas=2)
     job.until(lambda: "Training on" in job.output)
     assert len(cluster.ours()) == 2
     job.process.kill()
