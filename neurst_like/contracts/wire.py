@@ -9,6 +9,7 @@ import tensorflow as tf
 Sum = Callable[[tf.Tensor], tf.Tensor]
 
 _BUCKET_WORDS = 4 << 20
+_LONGEST_SUM = 1 << 26  # An engine may refuse a tensor of a few gigabytes.
 _SMALL_CHUNK = 1 << 11
 _LARGE_CHUNK = 1 << 17
 
@@ -66,7 +67,13 @@ def _sum_fused(tensors: Sequence[tf.Tensor], add: Sum) -> list[tf.Tensor]:
             sums[index] = tf.ensure_shape(tf.reshape(total, tf.shape(tensor)), tensor.shape)
     for bucket in _buckets(tensors):
         vectors = [tf.reshape(tensors[index], [-1]) for index in bucket]
-        parts = tf.split(add(tf.concat(vectors, 0)), [vector.shape[0] for vector in vectors])
+        flat = tf.concat(vectors, 0)
+        if flat.shape[0] > _LONGEST_SUM:
+            starts = range(0, flat.shape[0], _LONGEST_SUM)
+            total = tf.concat([add(flat[start : start + _LONGEST_SUM]) for start in starts], 0)
+        else:
+            total = add(flat)
+        parts = tf.split(total, [vector.shape[0] for vector in vectors])
         for index, part in zip(bucket, parts, strict=True):
             sums[index] = tf.reshape(part, tensors[index].shape)
     return sums
