@@ -7,9 +7,6 @@ import sys
 from neurst_like.cluster.topology import Topology, split_address
 from neurst_like.contracts.engine import Service
 
-# Small pieces, dealt to the servers in turn, keep every link busy in both directions. With BytePS's
-# own 4 MB pieces and hashed keys, a bucket goes to one server, and only then comes back.
-_DEFAULTS = {"BYTEPS_PARTITION_BYTES": str(1 << 19), "BYTEPS_KEY_HASH_FN": "naive"}
 # Or else glibc hands a server's pushes back to the system, and the next ones fault in new pages.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
@@ -26,14 +23,18 @@ def server(topology: Topology, host: str) -> Service:
 
 def environment(topology: Topology, role: str, host: str) -> dict[str, str]:
     scheduler, port = split_address(topology.coordinator)
-    hosts = set(topology.hosts)
+    servers = len(topology.servers or set(topology.hosts))
+    # Small pieces, dealt to the servers in turn, keep every link busy in both directions. With
+    # BytePS's own 4 MB pieces and hashed keys, a bucket goes to one server, and then comes back.
+    piece = (512 if servers <= 2 else 128) << 10
+    defaults = {"BYTEPS_PARTITION_BYTES": str(piece), "BYTEPS_KEY_HASH_FN": "naive"}
     return {
-        **{name: os.environ.get(name, value) for name, value in _DEFAULTS.items()},
+        **{name: os.environ.get(name, value) for name, value in defaults.items()},
         "DMLC_ROLE": role,
         "DMLC_PS_ROOT_URI": socket.gethostbyname(scheduler),
         "DMLC_PS_ROOT_PORT": str(port),
         "DMLC_NUM_WORKER": str(topology.processes),
-        "DMLC_NUM_SERVER": str(len(topology.servers or hosts)),
+        "DMLC_NUM_SERVER": str(servers),
         "DMLC_NODE_HOST": socket.gethostbyname(host),
         "DMLC_WORKER_ID": str(topology.rank),
     }
