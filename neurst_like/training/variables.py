@@ -45,8 +45,9 @@ class Variables:
         """
         for variable in self.named.values():
             for copy in self._backend.copies(variable)[1:]:
-                with tf.device(copy.device):
-                    copy.assign(tf.raw_ops.DeepCopy(x=copy.read_value()))
+                if "CPU" in copy.device:
+                    with tf.device(copy.device):
+                        copy.assign(tf.raw_ops.DeepCopy(x=copy.read_value()))
 
     def snapshot(self, step: int) -> dict[str, tf.Tensor]:
         """A collective: the values as they are now, if every replica has the same weights.
