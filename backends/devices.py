@@ -18,7 +18,7 @@ def use_one_device(topology: Topology) -> None:
     _require(gpus, topology.local_processes)
     with _before_first_op():
         # Across hosts, buckets must be able to leave while a thread is in the backward pass.
-        _set_threads(topology, concurrent_ops=3 if len(set(topology.hosts)) > 1 else 1)
+        _set_threads(topology, concurrent_ops=3 if topology.spans_hosts else 1)
         if gpus:
             _use(gpus[topology.local_rank : topology.local_rank + 1])
 

@@ -51,6 +51,10 @@ class Topology:
         """The host of each worker, in order of rank."""
         return [split_address(address)[0] for address in self.addresses]
 
+    @property
+    def spans_hosts(self) -> bool:
+        return len(set(self.hosts)) > 1
+
     def to_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(dataclasses.asdict(self))}
 

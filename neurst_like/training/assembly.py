@@ -50,7 +50,7 @@ def assemble(
     update = Update(model, optimizer, trained, clipping, backend)
 
     compression = options.compression
-    across_hosts = len(set(backend.topology.hosts)) > 1
+    across_hosts = backend.topology.spans_hosts
     plan = functools.partial(
         in_buckets,
         most_bytes=options.bucket_megabytes * 2**20,
