@@ -95,14 +95,12 @@ class Accumulation:
 
     Attributes:
         contribute: Gives a micro-batch's part for each of `reducers`.
-        encoders: Each reducer's `encode`, perhaps compiled.
         each_replica_has: The least and the most micro-batches of a replica's step, where known.
         overlaps: Whether `contribute` gives some parts before it has made the others.
     """
 
     contribute: Function
     reducers: Sequence[Reducer]
-    encoders: Sequence[Function]
     spec: BatchSpec
     each_replica_has: tuple[int, int | None]
     overlaps: bool
@@ -113,7 +111,7 @@ class Accumulation:
         def one(index: tf.Tensor) -> list[Partial]:
             arrays = self.spec.unpack(block, index)
             parts = self.contribute(inputs, arrays, tf.gather(block.keys, index))
-            return [f(p, e) for f, p, e in zip(self.encoders, parts, exponents, strict=True)]
+            return [r.encode(p, e) for r, p, e in zip(self.reducers, parts, exponents, strict=True)]
 
         def plus(sums: list[Partial], index: tf.Tensor) -> list[Partial]:
             return [r.add(*pair) for r, *pair in zip(self.reducers, sums, one(index), strict=True)]

@@ -100,14 +100,8 @@ class Assembler:
         reducers = self._reducers(contribution, phase, compile_encoding)
         if phase.lookups:
             contribute = phase.lookups.around(contribute)
-        encoders = [
-            xla.compiled(r.encode, True)
-            if compile_encoding and r.initial_exponents().size
-            else r.encode
-            for r in reducers
-        ]
         each = (0, None) if count is None else (count // backend.size, -(-count // backend.size))
-        accumulation = Accumulation(contribute, reducers, encoders, self._spec, each, overlaps)
+        accumulation = Accumulation(contribute, reducers, self._spec, each, overlaps)
         return Reduction(phase, accumulation, contribution.order, self._usual_size, backend)
 
     def _compiled(self, phase: Phase, contribution: Contribution) -> tuple[xla.Function, bool]:
@@ -153,7 +147,8 @@ class Assembler:
         reducers: list[Reducer] = []
         for bucket in contribution.buckets:
             if options.exact:
-                reducers.append(ExactSum(bucket, backend.size, self._count or _MOST_MICRO_BATCHES))
+                most = self._count or _MOST_MICRO_BATCHES
+                reducers.append(ExactSum(bucket, backend.size, most, use_xla))
             elif isinstance(bucket, scatter.ByOwner):
                 reducers.append(scatter.ScatteredSum(bucket, use_xla))
             elif options.compression and reducers:  # The first bucket holds the loss.

@@ -15,6 +15,7 @@ ALIGNMENT = 16
 """Segments start at multiples of this, so slices are aligned and each row has one owner."""
 
 _GROWTH = 0.4
+_BLOCK_ROWS = 64
 
 Kind = Literal[
     "loss", "weight", "count", "divisor", "gradient", "direction", "rows", "state", "metric"
@@ -93,6 +94,28 @@ class Layout:
         # `tf.repeat` would make a mask of segments by rows, which a GPU leaves to the host.
         runs = [tf.fill([s.rows], np.int64(index)) for index, s in enumerate(self.segments)]
         return tf.concat(runs, 0)
+
+    def in_blocks(self, flat: tf.Tensor) -> list[tuple[tf.Tensor, np.ndarray]]:
+        """Matrices whose rows hold each value of `flat` once, and the segment of each row.
+
+        Long rows are quicker to reduce, so the first has blocks of many rows of `ALIGNMENT`. A
+        block that spans segments has the owner -1, which segment ops skip, and its short rows come
+        again in the second. The number of ops doesn't grow with that of the segments.
+        """
+        rows, starts = tf.reshape(flat, [-1, ALIGNMENT]), np.array(self.starts) // ALIGNMENT
+
+        def owners(indices: np.ndarray) -> np.ndarray:
+            return np.searchsorted(starts, indices, "right") - 1
+
+        firsts = np.arange(starts[-1] // _BLOCK_ROWS) * _BLOCK_ROWS
+        is_whole = owners(firsts) == owners(firsts + _BLOCK_ROWS - 1)
+        if is_whole.sum() <= firsts.size / 2:
+            return [(rows, owners(np.arange(starts[-1])))]
+        end = firsts.size * _BLOCK_ROWS
+        mixed = firsts[~is_whole, np.newaxis] + np.arange(_BLOCK_ROWS)
+        others = np.append(mixed, np.arange(end, starts[-1]))
+        blocks = tf.reshape(rows[:end], [firsts.size, -1]), np.where(is_whole, owners(firsts), -1)
+        return [blocks, (tf.gather(rows, others), owners(others))] if others.size else [blocks]
 
     def join(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
         pieces = []

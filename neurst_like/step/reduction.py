@@ -25,14 +25,12 @@ class Reduced(NamedTuple):
 
     Attributes:
         totals: For each local replica, each reducer's total.
-        used_exponents: Exact mode's scales, on which the totals were summed.
-        next_exponents: The scales that suit the values that were seen.
-        fits: Whether the two are close enough for the totals to be trusted.
+        next_exponents: Exact mode's scales that suit the values that were seen.
+        fits: Whether those that were used are close enough to them for the totals to be trusted.
         seconds: From this process's having its own sums to its having everyone's.
     """
 
     totals: list[list[Total]]
-    used_exponents: tf.Tensor
     next_exponents: tf.Tensor
     fits: tf.Tensor
     is_finite: tf.Tensor
@@ -81,8 +79,10 @@ class Reduction:
             return self._accumulation(inputs, block, step, each_reducers)
 
         def weight(local: int) -> tf.Tensor:
-            first = self._first
-            return first.layout.value(first.decode(totals[0][local], each_reducers[0]), WEIGHT)
+            return self._first.layout.value(self._first.decode(totals[0][local]), WEIGHT)
+
+        def unpacked(index: int, local: int, total: Total) -> Total:
+            return self.reducers[index].unpack(total, each_reducers[index])
 
         exchange = Exchange(
             self._backend, lambda local: self._first.layout.value(partials[local][0][0], WEIGHT)
@@ -98,20 +98,18 @@ class Reduction:
             totals[index] = self.reducers[index].reduce(by_reducer[index], exchange)
         totals[0] = self._first.reduce(by_reducer[0], exchange, flags)
         totals = with_measures(self.reducers, totals, exchange)
+        summed = _time_of(totals)
+        totals = [exchange.each(functools.partial(unpacked, i), t) for i, t in enumerate(totals)]
         totals = [r.completed(t, weight) for r, t in zip(self.reducers, totals, strict=True)]
 
-        readings = [
-            reducer.read(total[0], own)
-            for reducer, total, own in zip(self.reducers, totals, each_reducers, strict=True)
-        ]
+        readings = [r.read(total[0]) for r, total in zip(self.reducers, totals, strict=True)]
         exact = [reading for reading in readings if reading.exponents is not None]
         return Reduced(
             totals=[list(own) for own in zip(*totals, strict=True)],
-            used_exponents=exponents,
             next_exponents=tf.concat([r.exponents for r in exact], 0) if exact else exponents,
             fits=tf.reduce_all([reading.fits for reading in exact]) if exact else tf.constant(True),
             is_finite=tf.reduce_all([reading.finite for reading in readings]),
-            seconds=_time_of(totals) - ready,
+            seconds=summed - ready,
         )
 
     def applied(self, reduced: Reduced) -> None:
@@ -120,7 +118,11 @@ class Reduction:
 
     def is_empty(self, reduced: Reduced) -> tf.Tensor:
         """Whether no replica had a micro-batch."""
-        return self._first.layout.value(reduced.totals[0][0], COUNT)[0] == 0
+        return self._first.layout.value(self._first.decode(reduced.totals[0][0]), COUNT)[0] == 0
+
+    def flags(self, reduced: Reduced) -> tf.Tensor:
+        """For each flag, whether any replica raised it."""
+        return self._first.flags(reduced.totals[0][0]) > 0
 
     def not_finite(self, reduced: Reduced) -> tf.Tensor:
         """For each of `segments`, whether it is at fault."""
@@ -136,11 +138,11 @@ class Reduction:
         """XLA would compile the update again for each new number of rows."""
         return [reducer.fixed(total) for reducer, total in zip(self.reducers, totals, strict=True)]
 
-    def values(self, local: int, totals: list[Total], exponents: tf.Tensor) -> Values:
+    def values(self, local: int, totals: list[Total]) -> Values:
         """Each segment's value for the whole batch, from totals of fixed shapes."""
         values: Values = {}
-        for reducer, total, own in zip(self.reducers, totals, self._split(exponents), strict=True):
-            values |= zip(reducer.segments, reducer.values(total, own), strict=True)
+        for reducer, total in zip(self.reducers, totals, strict=True):
+            values |= zip(reducer.segments, reducer.values(total), strict=True)
             reducer.commit(local, total)
         per_weight = tf.math.reciprocal_no_nan(values[WEIGHT])
         size = examples_in(values[COUNT]) / self._usual_size

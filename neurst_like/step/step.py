@@ -314,7 +314,7 @@ class Step:
                 sums.append(reduction.with_fixed_shapes(own))
 
         def update(local: int, so_far: Carried) -> Carried:
-            values = reduction.values(local, sums[local], reduced.used_exponents)
+            values = reduction.values(local, sums[local])
             found: Carried = {s: values[s] for s in report.layout.segments if s in values}
             return found | phase.update(local, values, so_far)
 
@@ -355,7 +355,7 @@ def _verdict(reduction: Reduction, reduced: Reduced, has_flags: bool) -> tf.Tens
     }
     stops = {}
     if has_flags:
-        flags = tf.unstack(reduced.totals[0][0][-len(Stop) :] > 0)
+        flags = tf.unstack(reduction.flags(reduced), len(Stop))
         stops = {_Verdict.STOP + reason: flags[reason] for reason in Stop}
     first = tf.argmax(tf.cast(tf.stack([*stops.values(), *cases.values()]), tf.float32))
     return tf.gather(np.array([*stops, *cases], np.int64), first)

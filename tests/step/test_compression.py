@@ -37,7 +37,7 @@ def through(reducer, gradient):
     flat = MATRIX.join([gradient])
     (total,) = reducer.reduce([(flat,)], Exchange(Alone(), tf.ones))
     reducer.commit(0, total)
-    return reducer.values(total, None)[0].numpy()
+    return reducer.values(total)[0].numpy()
 
 
 @groups(2)

@@ -43,7 +43,7 @@ def test_another_seed_gives_another_hash_even_from_the_same_start():
 
 def exact_sum(shares):
     """Sums each replica's micro-batches as the step does, trying again until the exponents fits."""
-    reducer = ExactSum(LAYOUT, len(shares), 6)
+    reducer = ExactSum(LAYOUT, len(shares), 6, use_xla=False)
     exponents = tf.constant(reducer.initial_exponents())
     for _ in range(2):
         buffers = []
@@ -53,10 +53,10 @@ def exact_sum(shares):
                 flat = LAYOUT.join([values[:3], values[3:]])
                 partial = reducer.add(partial, reducer.encode(flat, exponents))
             buffers.append(tf.concat(reducer.seal(partial, replica), 0))
-        total = tf.add_n(buffers)
-        reading = reducer.read(total, exponents)
+        total = reducer.unpack(tf.add_n(buffers), exponents)
+        reading = reducer.read(total)
         if reading.fits:
-            flat = reducer.decode(total, exponents).numpy()
+            flat = reducer.decode(total).numpy()
             return np.concatenate([LAYOUT.value(flat, segment) for segment in LAYOUT.segments])
         exponents = reading.exponents
     raise AssertionError("The exponents did not settle.")
@@ -78,6 +78,25 @@ def test_the_integer_sum_is_right_in_any_order_and_any_split(micro_batches, rand
     representable = np.abs(true) < np.finfo(np.float32).max
     allowed = peaks * 2.0**-31 + np.abs(true) * 2.0**-23 + 1e-37
     assert (np.abs(expected - true) <= allowed)[representable].all()
+
+
+@pytest.mark.parametrize("use_xla", [False, True])
+@pytest.mark.parametrize(
+    "sizes", [(3, 5), (2048, 1024), (1, 9000, 0, 7, 5000, 30), (1024, 4096, 17)], ids=str
+)
+def test_each_tensor_gets_its_own_peak_and_count_wherever_it_lies(sizes, use_xla):
+    segments = (Segment("gradient", "", (size,), index) for index, size in enumerate(sizes))
+    layout, rng = Layout(tuple(segments), tf.float32), np.random.default_rng(0)
+    tensors = [rng.choice(np.float32([0, 1e-30, -0.5]), size) for size in sizes]
+    for index, tensor in enumerate(tensors):
+        tensor[-1:] = -(2.0**index)
+    tensors[1][len(tensors[1]) // 2] = np.nan
+    reducer = ExactSum(layout, 1, 1, use_xla)
+    _, lost, peaks = reducer.encode(layout.join(tensors), tf.constant(reducer.initial_exponents()))
+    assert lost.numpy().tolist() == [np.sum(tensor == np.float32(1e-30)) for tensor in tensors]
+    expected = [1023 + index if size else 0 for index, size in enumerate(sizes)]
+    expected[1] = 2047
+    assert peaks.numpy().tolist() == expected
 
 
 @given(st.lists(st.floats(-1e300, 1e300), min_size=1, max_size=8), st.randoms())

@@ -62,7 +62,7 @@ class Reducer(StepHook, abc.ABC):
 
     The step calls `encode` on each micro-batch's part and `add`s the results, on each replica. It
     then calls `reduce` once, `read`s the total, and if all is well takes its `values`. Only exact
-    mode uses the argument `exponents`.
+    mode needs `unpack`, and the argument `exponents`.
 
     Attributes:
         segments: The tensors that it carries.
@@ -96,6 +96,10 @@ class Reducer(StepHook, abc.ABC):
     def reduce(self, partials: Sequence[Partial], exchange: Exchange) -> Sequence[Total]:
         """Gives each local replica the total over the whole job."""
 
+    def unpack(self, total: Total, exponents: tf.Tensor) -> Total:
+        """What `reduce` gave, in the form that the methods below take."""
+        return total
+
     def completed(
         self, totals: Sequence[Total], weight: Callable[[int], tf.Tensor]
     ) -> Sequence[Total]:
@@ -103,7 +107,7 @@ class Reducer(StepHook, abc.ABC):
         return totals
 
     @abc.abstractmethod
-    def read(self, total: Total, exponents: tf.Tensor) -> Reading:
+    def read(self, total: Total) -> Reading:
         """Inspects a total."""
 
     def fixed(self, total: Total) -> Total:
@@ -111,7 +115,7 @@ class Reducer(StepHook, abc.ABC):
         return total
 
     @abc.abstractmethod
-    def values(self, total: Total, exponents: tf.Tensor) -> list[tf.Tensor]:
+    def values(self, total: Total) -> list[tf.Tensor]:
         """The summed tensor of each segment."""
 
     def commit(self, replica: int, total: Total) -> None:
@@ -141,8 +145,12 @@ class BucketSum(Reducer):
         """The pieces of one replica's buffer."""
 
     @abc.abstractmethod
-    def decode(self, buffer: tf.Tensor, exponents: tf.Tensor) -> tf.Tensor:
+    def decode(self, total: Total) -> tf.Tensor:
         """The summed vector, as floats."""
+
+    def flags(self, total: Total) -> tf.Tensor:
+        """The sum of the flags that `reduce` was given."""
+        return total[self.layout.size :]
 
     def reduce(
         self, partials: Sequence[Partial], exchange: Exchange, flags: tf.Tensor | None = None
@@ -155,8 +163,8 @@ class BucketSum(Reducer):
 
         return exchange.sum(exchange.each(buffer, partials))
 
-    def values(self, total: Total, exponents: tf.Tensor) -> list[tf.Tensor]:
-        return self.layout.split(self.decode(total, exponents))
+    def values(self, total: Total) -> list[tf.Tensor]:
+        return self.layout.split(self.decode(total))
 
 
 class FloatSum(BucketSum):
@@ -174,7 +182,7 @@ class FloatSum(BucketSum):
     def seal(self, partial: Partial, replica: int) -> list[tf.Tensor]:
         return [partial[0]]
 
-    def read(self, total: Total, exponents: tf.Tensor) -> Reading:
+    def read(self, total: Total) -> Reading:
         edges = [0]  # Of the stretches that must be finite, which are as few as may be.
         for segment, end in zip(self.segments, self.layout.starts[1:], strict=True):
             if segment.must_be_finite != bool(len(edges) % 2):
@@ -185,11 +193,11 @@ class FloatSum(BucketSum):
         sums = [tf.reduce_sum(total[a:b]) for a, b in zip(edges[::2], edges[1::2], strict=False)]
         return Reading(all_finite(sums))
 
-    def decode(self, buffer: tf.Tensor, exponents: tf.Tensor) -> tf.Tensor:
-        return buffer
+    def decode(self, total: Total) -> tf.Tensor:
+        return total
 
     def not_finite(self, total: Total) -> tf.Tensor:
-        return ~tf.math.is_finite(self.sum_of_each(self.decode(total, None)))
+        return ~tf.math.is_finite(self.sum_of_each(self.decode(total)))
 
     def sum_of_each(self, flat: tf.Tensor) -> tf.Tensor:
         return tf.stack([tf.reduce_sum(piece) for piece in self.layout.pieces(flat)])

@@ -147,10 +147,10 @@ class _LowRankSum(FloatSum):
         own_rights = exchange.each(right, matrices, lefts)
         return list(zip(lefts, exchange.sum(own_rights), own_rights, owed, strict=True))
 
-    def read(self, total: Total, exponents: tf.Tensor) -> Reading:
+    def read(self, total: Total) -> Reading:
         return Reading(all_finite(total[1]))
 
-    def decode(self, buffer: Total, exponents: tf.Tensor) -> tf.Tensor:
+    def decode(self, buffer: Total) -> tf.Tensor:
         return self._product(buffer[0], buffer[1])
 
     def commit(self, replica: int, total: Total) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from neurst_like.step import xla
 from neurst_like.step.layout import ALIGNMENT, Layout
 from neurst_like.step.reducers.base import BucketSum, Partial, Reading
 
@@ -14,12 +15,14 @@ _MARGIN_BITS = 12
 _NAN = np.float64("nan")
 
 
-class _Fields(NamedTuple):
-    """The parts of a summed buffer. `peaks` has a row for each replica."""
+class _Total(NamedTuple):
+    """What a summed buffer holds. The last two have an entry for each segment."""
 
-    integers: tf.Tensor
+    floats: tf.Tensor
+    flags: tf.Tensor
+    reading: Reading
     rounded_to_zero: tf.Tensor
-    peaks: tf.Tensor
+    not_finite: tf.Tensor
 
 
 class ExactSum(BucketSum):
@@ -34,12 +37,18 @@ class ExactSum(BucketSum):
     Exponents are biased as in float64: 0 means all zero, and 2047 a NaN or an infinity.
     """
 
-    def __init__(self, layout: Layout, replicas: int, most_micro_batches: int) -> None:
+    def __init__(
+        self, layout: Layout, replicas: int, most_micro_batches: int, use_xla: bool
+    ) -> None:
         super().__init__(layout)
         self._replicas = replicas
         self._count = len(layout.segments)
         # A value under 2 ** (peak + 1), times the count of micro-batches, must stay in 63 bits.
         self._peak_bit = 61 - (most_micro_batches - 1).bit_length() - _MARGIN_BITS
+        self._encode, self._unpack = (
+            xla.compiled(function, True) if use_xla else function
+            for function in (self._to_integers, self._from_integers)
+        )
 
     def initial_exponents(self) -> np.ndarray:
         return np.full(self._count, _BIAS, np.int64)
@@ -48,15 +57,7 @@ class ExactSum(BucketSum):
         return tuple(tf.zeros([n], tf.int64) for n in (self.layout.size, self._count, self._count))
 
     def encode(self, flat: tf.Tensor, exponents: tf.Tensor) -> Partial:
-        rows = tf.reshape(flat, [-1, ALIGNMENT])
-        owners = self.layout.row_owners
-        scales = tf.gather(_powers_of_two(self._shifts(exponents)), owners)
-        scaled = tf.cast(rows, tf.float64) * scales[:, tf.newaxis]
-        integers = tf.cast(tf.math.rint(scaled), tf.int64)
-        # Counted in floats at first: a GPU would copy every value to the host to add int32.
-        lost = tf.reduce_sum(tf.cast((rows != 0) & (tf.abs(scaled) <= 0.5), tf.float32), 1)
-        lost = tf.math.unsorted_segment_sum(tf.cast(lost, tf.int32), owners, self._count)
-        return tf.reshape(integers, [-1]), tf.cast(lost, tf.int64), self._peaks(rows, owners)
+        return self._encode(flat, exponents)
 
     def add(self, left: Partial, right: Partial) -> Partial:
         return left[0] + right[0], left[1] + right[1], tf.maximum(left[2], right[2])
@@ -67,48 +68,73 @@ class ExactSum(BucketSum):
         before, after = (tf.zeros([slots * self._count], tf.int64) for slots in others)
         return [partial[0], partial[1], before, partial[2], after]
 
-    def read(self, buffer: tf.Tensor, exponents: tf.Tensor) -> Reading:
-        peaks = self._job_peaks(buffer)
-        finite = peaks < _NOT_FINITE
-        moved = tf.where(finite & (peaks > 0), peaks, exponents)
-        fits = tf.reduce_all(tf.abs(moved - exponents) <= _MARGIN_BITS)
-        exempt = np.array([not segment.must_be_finite for segment in self.segments])
-        return Reading(tf.reduce_all(finite | exempt), fits, moved)
+    def unpack(self, buffer: tf.Tensor, exponents: tf.Tensor) -> _Total:
+        return self._unpack(buffer, exponents)
 
-    def decode(self, buffer: tf.Tensor, exponents: tf.Tensor) -> tf.Tensor:
-        rows = tf.cast(tf.reshape(self._fields(buffer).integers, [-1, ALIGNMENT]), tf.float64)
-        # An integer has no NaN, so a segment that met one becomes NaN as a whole.
-        scales = tf.where(self.not_finite(buffer), _NAN, _powers_of_two(-self._shifts(exponents)))
-        rows *= tf.gather(scales, self.layout.row_owners)[:, tf.newaxis]
-        return tf.reshape(tf.cast(rows, self.layout.dtype), [-1])
+    def read(self, total: _Total) -> Reading:
+        return total.reading
 
-    def rounded_to_zero(self, buffer: tf.Tensor) -> tf.Tensor:
-        return self._fields(buffer).rounded_to_zero
+    def decode(self, total: _Total) -> tf.Tensor:
+        return total.floats
 
-    def not_finite(self, buffer: tf.Tensor) -> tf.Tensor:
-        return self._job_peaks(buffer) == _NOT_FINITE
+    def flags(self, total: _Total) -> tf.Tensor:
+        return total.flags
 
-    def _job_peaks(self, buffer: tf.Tensor) -> tf.Tensor:
-        slots = tf.reshape(self._fields(buffer).peaks, [self._replicas, self._count])
-        return tf.reduce_max(slots, 0)
+    def rounded_to_zero(self, total: _Total) -> tf.Tensor:
+        return total.rounded_to_zero
 
-    def _fields(self, buffer: tf.Tensor) -> _Fields:
+    def not_finite(self, total: _Total) -> tf.Tensor:
+        return total.not_finite
+
+    def _to_integers(self, flat: tf.Tensor, exponents: tf.Tensor) -> Partial:
+        scales = _powers_of_two(self._shifts(exponents))
+        integers = tf.cast(tf.math.rint(self._scaled(flat, scales)), tf.int64)
+        return integers, *self._measures(flat, tf.cast(0.5 / scales, flat.dtype))
+
+    def _measures(self, flat: tf.Tensor, halves: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """For each segment: how many values are within `halves` of zero, and its peak."""
+        lost, largest, owners = [], [], []
+        infinity = tf.constant(np.inf, flat.dtype)
+        for rows, owner in self.layout.in_blocks(flat):
+            sizes = tf.abs(rows)
+            is_lost = (sizes != 0) & (sizes <= tf.gather(halves, np.maximum(owner, 0)[:, None]))
+            # Counted in floats at first: a GPU would copy every value to the host to add int32.
+            lost.append(tf.reduce_sum(tf.cast(is_lost, tf.float32), 1))
+            # A maximum may drop a NaN. An infinity has the same exponent.
+            largest.append(tf.reduce_max(tf.where(tf.math.is_nan(sizes), infinity, sizes), 1))
+            owners.append(owner)
+        segments = np.concatenate(owners), self._count
+        counts = tf.math.unsorted_segment_sum(tf.cast(tf.concat(lost, 0), tf.int32), *segments)
+        peaks = tf.maximum(tf.math.unsorted_segment_max(tf.concat(largest, 0), *segments), 0)
+        bits = tf.bitcast(tf.abs(tf.cast(peaks, tf.float64)), tf.int64)
+        return tf.cast(counts, tf.int64), tf.bitwise.right_shift(bits, 52)
+
+    def _from_integers(self, buffer: tf.Tensor, exponents: tf.Tensor) -> _Total:
         lost = self.layout.size
-        peaks = lost + self._count
-        end = peaks + self._replicas * self._count
-        return _Fields(buffer[:lost], buffer[lost:peaks], buffer[peaks:end])
+        slots = lost + self._count
+        flags = slots + self._replicas * self._count
+        peaks = tf.reduce_max(tf.reshape(buffer[slots:flags], [self._replicas, self._count]), 0)
+        not_finite = peaks == _NOT_FINITE
+        moved = tf.where(not_finite | (peaks == 0), exponents, peaks)
+        fits = tf.reduce_all(tf.abs(moved - exponents) <= _MARGIN_BITS)
+        at_fault = not_finite & np.array([segment.must_be_finite for segment in self.segments])
+        # An integer has no NaN, so a segment that met one becomes NaN as a whole.
+        scales = tf.where(not_finite, _NAN, _powers_of_two(-self._shifts(exponents)))
+        return _Total(
+            floats=tf.cast(self._scaled(buffer[:lost], scales), self.layout.dtype),
+            flags=buffer[flags:],
+            reading=Reading(~tf.reduce_any(at_fault), fits, moved),
+            rounded_to_zero=buffer[lost:slots],
+            not_finite=not_finite,
+        )
+
+    def _scaled(self, flat: tf.Tensor, scales: tf.Tensor) -> tf.Tensor:
+        """In float64, each segment times its own scale."""
+        rows = tf.cast(tf.reshape(flat, [-1, ALIGNMENT]), tf.float64)
+        return tf.reshape(rows * tf.gather(scales, self.layout.row_owners)[:, tf.newaxis], [-1])
 
     def _shifts(self, exponents: tf.Tensor) -> tf.Tensor:
         return tf.clip_by_value(self._peak_bit + _BIAS - exponents, 1 - _BIAS, _BIAS - 1)
-
-    def _peaks(self, rows: tf.Tensor, owners: tf.Tensor) -> tf.Tensor:
-        magnitudes = tf.abs(rows)
-        # A maximum may drop a NaN, which a sum keeps. An infinity has the same exponent.
-        has_nan = tf.math.is_nan(tf.reduce_sum(magnitudes, 1))
-        by_row = tf.where(has_nan, tf.constant(np.inf, rows.dtype), tf.reduce_max(magnitudes, 1))
-        largest = tf.math.unsorted_segment_max(by_row, owners, self._count)
-        wide = tf.cast(tf.maximum(largest, 0), tf.float64)
-        return tf.bitwise.right_shift(tf.bitcast(tf.abs(wide), tf.int64), 52)
 
 
 def _powers_of_two(exponents: tf.Tensor) -> tf.Tensor:

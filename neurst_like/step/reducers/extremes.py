@@ -20,7 +20,7 @@ class Extremes(GatheredRows):
     def encode(self, part: tf.Tensor, exponents: tf.Tensor) -> Partial:
         return (part[tf.newaxis],)
 
-    def read(self, total: Total, exponents: tf.Tensor) -> Reading:
+    def read(self, total: Total) -> Reading:
         return Reading(tf.constant(True))
 
     def fixed(self, total: Total) -> Total:
@@ -34,7 +34,7 @@ class Extremes(GatheredRows):
             picked.append(tf.reshape(best, segment.shape))
         return picked
 
-    def values(self, total: Sequence[tf.Tensor], exponents: tf.Tensor) -> list[tf.Tensor]:
+    def values(self, total: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return list(total)
 
     def not_finite(self, total: Total) -> tf.Tensor:

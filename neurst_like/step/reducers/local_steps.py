@@ -77,10 +77,10 @@ class _KeptSum(FloatSum):
         checks = exchange.sum(exchange.each(lambda _, flat: self.sum_of_each(flat), means))
         return list(zip(means, checks, strict=True))
 
-    def read(self, total: Total, exponents: tf.Tensor) -> Reading:
+    def read(self, total: Total) -> Reading:
         return Reading(all_finite(total[1]))
 
-    def decode(self, buffer: Total, exponents: tf.Tensor) -> tf.Tensor:
+    def decode(self, buffer: Total) -> tf.Tensor:
         return buffer[0]
 
     def not_finite(self, total: Total) -> tf.Tensor:

@@ -31,7 +31,7 @@ class RowSum(GatheredRows):
         ids, rows = part  # A gather keeps bits, so each id can travel as one more float.
         return (tf.concat([rows, tf.bitcast(ids, tf.float32)[:, tf.newaxis]], 1),)
 
-    def read(self, total: Total, exponents: tf.Tensor) -> Reading:
+    def read(self, total: Total) -> Reading:
         checked = self.segments[0].must_be_finite
         return Reading(all_finite(total[0][:, :-1]) if checked else tf.constant(True))
 
@@ -47,7 +47,7 @@ class RowSum(GatheredRows):
             row_of_id = tf.scatter_nd(ids[:, tf.newaxis], tf.range(1, count), table.shape[:1])
         return tf.reshape(tf.gather(rows, row_of_id), table.shape)
 
-    def values(self, total: Total, exponents: tf.Tensor) -> list[tf.Tensor]:
+    def values(self, total: Total) -> list[tf.Tensor]:
         return [total]
 
     def not_finite(self, total: Total) -> tf.Tensor:

@@ -140,10 +140,10 @@ class ScatteredSum(FloatSum):
         dealt = exchange.each(lambda _, partial: tf.split(partial[0], backend.size), partials)
         return exchange.each(lambda local: tf.add_n([shares[local] for shares in dealt]))
 
-    def read(self, total: Total, exponents: tf.Tensor) -> Reading:
+    def read(self, total: Total) -> Reading:
         return Reading(all_finite(total.measures))
 
-    def values(self, total: Total, exponents: tf.Tensor) -> list[tf.Tensor]:
+    def values(self, total: Total) -> list[tf.Tensor]:
         gradients, directions = [], []
         for index, share in enumerate(self.layout.shares.split(total.values)):
             if self.layout.by_norm[index]:

@@ -106,7 +106,7 @@ class TableSum(Reducer):
             squares = [tf.reduce_sum(tf.sort(rows)) for rows in by_row[0]]
         return [total._replace(squares=squares) for total in totals]
 
-    def read(self, total: RowTotal, exponents: tf.Tensor) -> Reading:
+    def read(self, total: RowTotal) -> Reading:
         return Reading(tf.reduce_all(total.finite))
 
     def not_finite(self, total: RowTotal) -> tf.Tensor:
@@ -116,7 +116,7 @@ class TableSum(Reducer):
         """The update of the other weights needs only the norms."""
         return total.squares
 
-    def values(self, total: Sequence[tf.Tensor], exponents: tf.Tensor) -> list[tf.Tensor]:
+    def values(self, total: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return list(total)
 
     def applied(self, totals: Sequence[RowTotal]) -> None:
