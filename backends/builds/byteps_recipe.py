@@ -188,6 +188,7 @@ _HOST_SOURCES = (
     "push_pull_op.cc",
     "worker.cc",
     "worker.h",
+    "send_window.h",
     "zmq_waiter.h",
 )
 

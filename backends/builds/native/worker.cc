@@ -9,6 +9,7 @@
 
 #include "byteps/common/global.h"
 #include "byteps/common/operations.h"
+#include "send_window.h"
 
 namespace byteps::common {
 // One turn of each of the core's loops, which its headers leave out.
@@ -93,15 +94,25 @@ std::future<void> PushPull(bps::BPSContext& key, bps::DataType type) {
   return result;
 }
 
-void Run(const Sum& sum, bool turn) {
+void Run(const Sum& sum, bool turn, SendWindow& window) {
   struct Piece {
     size_t offset, bytes;
     const char* buffer;
     std::future<void> pulled;
   };
   const bps::DataType type = CoreType(sum.type);
+  const size_t count = (sum.bytes + PieceBytes() - 1) / PieceBytes();
   std::vector<Piece> pieces;
+  size_t received = 0;
+  auto receive = [&] {
+    Piece& piece = pieces[received++];
+    piece.pulled.wait();
+    window.Returned(received, count, SendWindow::Clock::now());
+    std::memcpy(sum.output + piece.offset, piece.buffer, piece.bytes);
+  };
+  window.Started(SendWindow::Clock::now());
   for (size_t offset = 0; offset < sum.bytes; offset += PieceBytes()) {
+    if (pieces.size() - received == window.size()) receive();
     const size_t bytes = std::min(PieceBytes(), sum.bytes - offset);
     bps::BPSContext& key = KeyFor(type, offset, bytes, turn);
     char* buffer = static_cast<char*>(key.cpubuff);
@@ -109,10 +120,7 @@ void Run(const Sum& sum, bool turn) {
     std::memset(buffer + bytes, 0, key.buff_len - bytes);
     pieces.push_back({offset, bytes, buffer, PushPull(key, type)});
   }
-  for (Piece& piece : pieces) {
-    piece.pulled.wait();
-    std::memcpy(sum.output + piece.offset, piece.buffer, piece.bytes);
-  }
+  while (received < count) receive();
 }
 
 // Sums block, so they run here and not on TensorFlow's threads.
@@ -150,6 +158,7 @@ class Runner {
 
  private:
   void Loop() {
+    SendWindow window(ps::NumServers());
     // The server answers a pull straight from the buffer that the key's next push overwrites, so
     // a fast rank can corrupt a slow rank's answer. Sums therefore use two sets of keys in turn:
     // no rank can start sum n + 2 until all have pushed n + 1, and so have received n.
@@ -160,7 +169,7 @@ class Runner {
       Sum sum = std::move(queue_.front());
       queue_.pop();
       lock.unlock();
-      Run(sum, turn);
+      Run(sum, turn, window);
       sum.done();
     }
   }
