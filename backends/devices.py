@@ -21,6 +21,16 @@ def use_one_device(topology: Topology) -> None:
             _use([gpus[topology.gpu_index]])
 
 
+def let_woken_threads_run() -> None:
+    """Undoes the launcher's SCHED_BATCH, for the threads that start from now on.
+
+    Horovod hands each bucket from thread to thread several times. On a core that is busy with the
+    backward pass, each would otherwise wait for the end of a time slice while the link idles.
+    """
+    if os.sched_getscheduler(0) == os.SCHED_BATCH:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def use_many_devices(topology: Topology) -> list[str]:
     """Names a device for each replica: GPUs, or logical CPUs on a host that has none."""
     gpus = tf.config.list_physical_devices("GPU")

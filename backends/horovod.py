@@ -98,6 +98,8 @@ class Horovod(Backend):
     process_set = engine.global_process_set
 
     def __init__(self, topology: Topology) -> None:
+        if topology.spans_hosts:
+            devices.let_woken_threads_run()
         devices.use_one_device(topology)
         self._rendezvous_server = rendezvous(topology)
         self._process_sets: dict[tuple[int, ...], Any] = {}

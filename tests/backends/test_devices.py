@@ -1,5 +1,8 @@
 """What we ask of TensorFlow, given the GPUs that it and the driver list. No GPU is used."""
 
+import concurrent.futures
+import os
+
 import pytest
 import tensorflow as tf
 
@@ -68,3 +71,16 @@ def test_doctor_lists_gpus_and_does_not_pass_a_trial_that_ran_without_them(cli, 
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert {"GPUs NVIDIA L4", "single works"} <= set(lines)
     assert (status, lines[-1]) == (1, "on GPUs BROKEN: single was given GPUs, but ran on CPU.")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(os.SCHED_BATCH, os.SCHED_OTHER), (os.SCHED_IDLE, os.SCHED_IDLE)]
+)
+def test_only_the_launchers_scheduling_policy_is_undone(before, after):
+    def in_a_thread():  # Each thread has a policy of its own.
+        os.sched_setscheduler(0, before, os.sched_param(0))
+        devices.let_woken_threads_run()
+        return os.sched_getscheduler(0)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(in_a_thread).result() == after
