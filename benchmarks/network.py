@@ -134,7 +134,7 @@ def overlap(options: argparse.Namespace) -> Records:
     contenders = dict(_ALONE)
     for engine in _ENGINES:
         contenders |= {f"{engine}, one bucket": _ours(engine, _WHOLE), engine: _ours(engine)}
-    for megabits in (1000, 100):
+    for megabits in options.megabits:
         with (
             _network(2, options) as hosts,
             started(hosts, contenders, f"balanced_{megabits}") as runners,
@@ -214,6 +214,10 @@ def main() -> None:
                 "--workers", type=int, nargs="+", choices=(2, 3, 4), default=(2, 3, 4)
             )
             part.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+        if measure is overlap:
+            part.add_argument(
+                "--megabits", type=int, nargs="+", choices=(1000, 100), default=(1000, 100)
+            )
         if measure is accuracy:
             part.add_argument("--fashion_mnist", type=Path, required=True, help="Its IDX folder.")
             part.add_argument("--units", type=int, choices=(128, 1024), default=128)

@@ -45,10 +45,8 @@ class ExactSum(BucketSum):
         self._count = len(layout.segments)
         # A value under 2 ** (peak + 1), times the count of micro-batches, must stay in 63 bits.
         self._peak_bit = 61 - (most_micro_batches - 1).bit_length() - _MARGIN_BITS
-        self._encode, self._unpack = (
-            xla.compiled(function, True) if use_xla else function
-            for function in (self._to_integers, self._from_integers)
-        )
+        self._encode = xla.compiled(self._to_integers, True) if use_xla else self._to_integers
+        self._unpack = xla.compiled(self._from_integers, True) if use_xla else self._from_integers
 
     def initial_exponents(self) -> np.ndarray:
         return np.full(self._count, _BIAS, np.int64)
