@@ -12,8 +12,9 @@
 
 namespace byteps_host {
 
-// The delay that is allowed beyond the link's own: a few of the scheduler's time slices.
-constexpr std::chrono::milliseconds kQueue{15};
+// The delay that is allowed beyond the link's own. With less, a link of 1 Gbit/s runs dry while the
+// sending thread waits for a core that is busy with the backward pass.
+constexpr std::chrono::milliseconds kQueue{40};
 
 class SendWindow {
  public:

@@ -8,7 +8,7 @@ import pytest
 from neurst_like.backends.builds.recipe import NATIVE
 
 PIECES = 128
-SLOW, FAST = 5000, 50  # Microseconds for a piece.
+SLOW, FAST = 10_000, 50  # Microseconds for a piece. The first is 128 KiB at 100 Mbit/s.
 
 
 @pytest.fixture(scope="module")
@@ -34,4 +34,4 @@ def test_the_window_grows_until_any_link_is_busy(last_sum, piece, trip, late):
 @pytest.mark.parametrize("before", [SLOW, FAST])
 def test_few_pieces_queue_on_a_slow_link(last_sum, before):
     window, _ = last_sum(100, 0, *[before] * 3, *[SLOW] * 3)
-    assert window <= 6
+    assert window <= 7  # A round trip of two pieces, 40 ms of queue, and rounding up.
