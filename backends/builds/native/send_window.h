@@ -12,8 +12,7 @@
 
 namespace byteps_host {
 
-// The delay that is allowed beyond the link's own. With less, a link of 1 Gbit/s runs dry while the
-// sending thread waits for a core that is busy with the backward pass.
+// The delay that is allowed beyond the link's own. At 1 Gbit/s it holds a default bucket whole.
 constexpr std::chrono::milliseconds kQueue{40};
 
 class SendWindow {
