@@ -2,7 +2,8 @@
 
 Both train digits.gin on two replicas in exact mode, with checkpoints too far apart to help. They
 take turns, so that both meet the same drift in the machine's speed. A job's time is that of all its
-turns, from the command's start to its end, so every restart counts against it.
+turns, from the command's start to its end, so every restart counts against it. Two jobs can differ
+in speed by several percent with no kill, so the pauses in the log are also added up.
 """
 
 import argparse
@@ -16,21 +17,31 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 import psutil
 
 from benchmarks.faults import VICTIMS, kill_worker, left_behind, text_of
-from benchmarks.turns import signal_job
+from benchmarks.turns import STEP, signal_job
 
 _SECONDS_A_TURN = 10  # Longer than a recovery, whose waits would otherwise pass while it sleeps.
+_LEAST_PAUSE = 1.0  # Seconds. A job that is training prints a step several times a second.
 
 
 class Job:
-    """A command that is suspended outside its turns."""
+    """A command that is suspended outside its turns.
 
-    def __init__(self, launcher: psutil.Popen, folder: Path, output: Path) -> None:
+    Attributes:
+        seconds: The time of all its turns.
+        pauses: Each long wait, in that time, from one step in its output to the next.
+    """
+
+    def __init__(self, launcher: psutil.Popen, folder: Path, output: Path, tail: TextIO) -> None:
         self.launcher, self.folder, self.output = launcher, folder, output
         self.seconds = 0.0
+        self.pauses: list[float] = []
+        self._tail = tail
+        self._stepped_at: float | None = None
         signal_job(launcher, signal.SIGSTOP)
 
     def is_running(self) -> bool:
@@ -41,6 +52,7 @@ class Job:
         signal_job(self.launcher, signal.SIGCONT)
         while self.is_running() and time.monotonic() - woke < _SECONDS_A_TURN:
             time.sleep(0.05)
+            self._note_steps(self.seconds + time.monotonic() - woke)
         signal_job(self.launcher, signal.SIGSTOP)
         self.seconds += time.monotonic() - woke
         if self.launcher.poll():
@@ -48,6 +60,12 @@ class Job:
 
     def hash(self) -> str:
         return json.loads(text_of(self.folder / "result.json"))["weights_sha256"]
+
+    def _note_steps(self, now: float) -> None:
+        if STEP.search(self._tail.read()):
+            if self._stepped_at is not None and now - self._stepped_at > _LEAST_PAUSE:
+                self.pauses.append(now - self._stepped_at)
+            self._stepped_at = now
 
 
 @contextlib.contextmanager
@@ -59,10 +77,11 @@ def started(backend: str, folder: Path, steps: int) -> Iterator[Job]:
     output = folder.with_suffix(".log")
     with (
         output.open("w") as file,
+        output.open() as tail,
         psutil.Popen(words, stdout=file, stderr=subprocess.STDOUT) as launcher,
     ):
         try:
-            yield Job(launcher, folder, output)
+            yield Job(launcher, folder, output, tail)
         finally:
             signal_job(launcher, signal.SIGKILL)
 
@@ -98,8 +117,9 @@ def main() -> int:
             print(
                 f"{backend}: {kills} kills, a survivor saved after {saves}; "
                 f"{broken.seconds:.0f} s against {unbroken.seconds:.0f} s, or "
-                f"{unbroken.seconds / broken.seconds:.0%} of the speed and "
-                f"{(broken.seconds - unbroken.seconds) / max(1, kills):.1f} s a kill; "
+                f"{unbroken.seconds / broken.seconds:.0%} of the speed; "
+                f"{len(broken.pauses)} pauses took {sum(broken.pauses):.0f} s, "
+                f"and {len(unbroken.pauses)} in the unbroken job {sum(unbroken.pauses):.0f} s; "
                 f"{'same' if same else 'WRONG'} hash; left behind: {left or 'nothing'}",
                 flush=True,
             )

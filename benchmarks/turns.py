@@ -15,9 +15,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import psutil
 
 WEIGHTS = "BENCHMARK_WEIGHTS"
+STEP = re.compile(r"step (\d+)/")
 
 _SECONDS_A_TURN = 0.7
-_STEP = re.compile(r"step (\d+)/")
 
 
 class Runner:
@@ -60,7 +60,7 @@ class Runner:
 
     def _next_step(self) -> int:
         for line in self._launchers[0].stdout:
-            if match := _STEP.match(line):
+            if match := STEP.match(line):
                 return int(match[1])
         raise SystemExit(f"This command ended early: {' '.join(self._launchers[0].args)}")
 
