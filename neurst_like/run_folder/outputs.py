@@ -177,7 +177,8 @@ def _final_step(folder: Path) -> int | None:
 
 def save_model(model: keras.Model, path: Path) -> None:
     """Saves to a folder and zips that, since Keras would build the whole archive in memory."""
-    parts = path.with_name(f"{files.UNFINISHED}{path.stem}")
+    # Given a relative folder, Keras writes the assets into a temporary one, and deletes them.
+    parts = path.absolute().with_name(f"{files.UNFINISHED}{path.stem}")
     shutil.rmtree(parts, ignore_errors=True)
     try:
         with files.replacing(path) as aside, zipfile.ZipFile(aside, "w") as archive:
