@@ -142,7 +142,7 @@ class Horovod(Backend):
         if self._rendezvous_server:
             # Forget the first start's addresses, or a fast rank would connect to a closed port.
             self._rendezvous_server.init(_slots(self.topology))
-        self.exchange(b"")
+        self.barrier()
         engine.shutdown()
         os.environ.update({_PROCESS_SETS: "1", "HOROVOD_CYCLE_TIME": "1"})
         engine.init()

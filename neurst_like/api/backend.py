@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import json
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -98,7 +99,7 @@ class Backend(abc.ABC):
     def device_names(self) -> list[str]:
         """A collective: what each replica of the job runs on, such as "GPU:0 (NVIDIA H100)"."""
         local = [_device_name(device) for device in self.devices]
-        return [name for names in self.all_gather_object(local) for name in names]
+        return [name for names in self.peers.all_gather_object(local) for name in names]
 
     def sum_each(self, vectors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         """Takes a vector from each of `devices`, and gives each the sum over the whole job."""
@@ -167,21 +168,29 @@ class Backend(abc.ABC):
         rows = self.peers.count_rows(CollectiveKind.ALL_TO_ALL, tensor)
         return ops.all_to_all(self.transport, tensor, splits, rows)
 
+    def barrier(self) -> None:
+        """Returns once every process has called it."""
+        self.peers.barrier()
+
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Every process's `value`, in order of rank: anything that `pickle` takes."""
-        return self.peers.all_gather_object(value)
+        """Every process's `value`, in order of rank: anything that `pickle` takes.
+
+        This and `broadcast_object` are for users' objects. The package's own values go through
+        the methods of the same names on `peers`, which unpickle nothing.
+        """
+        return self.peers.all_gather_object(value, dumps=pickle.dumps)
 
     def broadcast_object(self, value: Any, root: int = 0) -> Any:
         """The `value` of the process `root`: anything that `pickle` takes."""
-        return self.peers.broadcast_object(value, root)
+        return self.peers.broadcast_object(value, root, dumps=pickle.dumps)
 
     def exchange(self, payload: bytes) -> list[bytes]:
-        """Every process's `payload`, in order of rank. With `b""` it is a barrier."""
+        """Every process's `payload`, in order of rank."""
         return self.peers.exchange(payload)
 
     def gather(self, value: Any) -> list[Any]:
         """`all_gather_object` of `value` as JSON would give it back: tuples become lists."""
-        return self.all_gather_object(json.loads(json.dumps(value)))
+        return self.peers.all_gather_object(json.loads(json.dumps(value)))
 
     def shard_dataset(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         """This process's share of `dataset`, which must give every process the same order.

@@ -17,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from neurst_like import private
+from neurst_like.collectives import plain
 from neurst_like.collectives.transport import BYTE, Transport, from_bytes, padded, to_bytes
 from neurst_like.errors import ConfigError, TrainingError
 
@@ -34,6 +35,7 @@ class CollectiveKind(enum.Enum):
     REDUCE_SCATTER = "in a reduce-scatter"
     ALL_TO_ALL = "in an all-to-all"
     EXCHANGE = "exchanging objects"
+    BARRIER = "at a barrier"
     METRICS = "averaging an epoch's metrics"
     FIT = "in fit()"
     EVALUATE = "in evaluate()"
@@ -92,37 +94,48 @@ class Peers:
             data = self._transport.all_gather(data, tf.constant(lengths)).numpy()
         return [part.tobytes() for part in np.split(data, np.cumsum(lengths)[:-1])]
 
+    def barrier(self, kind: CollectiveKind = CollectiveKind.BARRIER) -> None:
+        """Returns once every process has come here. In a graph it runs once, while tracing."""
+        self.exchange(b"", kind)
+
     def all_gather_object(
         self,
         value: Any,
         kind: CollectiveKind = CollectiveKind.EXCHANGE,
-        dumps: Callable[[Any], bytes] = pickle.dumps,
+        dumps: Callable[[Any], bytes] | None = None,
     ) -> list[Any]:
-        """Every process's `value`, in order of rank. This process's entry is `value` itself."""
+        """Every process's `value`, in order of rank. This process's entry is `value` itself.
+
+        Args:
+            dumps: What pickles a user's object. Without it the value must be plain, as `plain`
+                defines that, and nothing is unpickled.
+        """
         if self._processes == 1:
             return [value]
-        payloads = enumerate(self.exchange(dumps(value), kind, "from all"))
-        return [value if rank == self._rank else pickle.loads(part) for rank, part in payloads]
+        write, read = _codec(dumps)
+        payloads = enumerate(self.exchange(write(value), kind, f"from all by {read.__module__}"))
+        return [value if rank == self._rank else read(part) for rank, part in payloads]
 
     def broadcast_object(
         self,
         value: Any,
         root: int = 0,
         kind: CollectiveKind = CollectiveKind.EXCHANGE,
-        dumps: Callable[[Any], bytes] = pickle.dumps,
+        dumps: Callable[[Any], bytes] | None = None,
     ) -> Any:
-        """The `value` of the process `root`."""
+        """The `value` of the process `root`. `dumps` is as in `all_gather_object`."""
         if root not in range(self._processes):
             raise ConfigError(f"The root must be from 0 to {self._processes - 1}, not {root!r}.")
-        sends = self._rank == root and self._processes > 1
-        payloads = self.exchange(dumps(value) if sends else b"", kind, f"from {root}")
-        return value if self._rank == root else pickle.loads(payloads[root])
+        write, read = _codec(dumps)
+        payload = write(value) if self._rank == root and self._processes > 1 else b""
+        payloads = self.exchange(payload, kind, f"from {root} by {read.__module__}")
+        return value if self._rank == root else read(payloads[root])
 
     def leave(self) -> None:
         """Waits until every process has finished, however long the chief's last work takes."""
         self.leaving = True
         try:
-            self.exchange(b"", CollectiveKind.END)
+            self.barrier(CollectiveKind.END)
         finally:
             self.leaving = False
 
@@ -174,6 +187,13 @@ class Peers:
     def _refuse(self, rows: np.ndarray) -> np.ndarray:
         self.fault = TrainingError(described(rows))
         raise self.fault
+
+
+def _codec(
+    dumps: Callable[[Any], bytes] | None,
+) -> tuple[Callable[[Any], bytes], Callable[[bytes], Any]]:
+    """How to write and read a value. The receiver's own call decides, and never the message."""
+    return (dumps, pickle.loads) if dumps else (plain.dumps, plain.loads)
 
 
 def _entry(

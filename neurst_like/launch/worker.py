@@ -41,7 +41,7 @@ def main(request: dict[str, Any], descriptor: int, *terminal: int) -> NoReturn:
             sys.stdout = ChiefStdout(sys.stdout, observer)
         result = pkgutil.resolve_name(request["target"])(backend, observer, **request["arguments"])
         observer.send("done", result=result)
-        backend.exchange(b"")  # A rank that left first would look to the others like a crash.
+        backend.barrier()  # A rank that left first would look to the others like a crash.
         observer.collective_counter = lambda: 0
         backend.close()
     except BaseException as error:

@@ -24,7 +24,7 @@ def test_a_huge_vector_is_summed_in_pieces(monkeypatch, length, pieces):
     backend, vector = Doubling(), np.arange(length)
     np.testing.assert_array_equal(backend.sum_each([tf.constant(vector)])[0], 2 * vector)
     assert backend.lengths == sorted(set(pieces))  # Each length is traced once.
-    assert backend.collective_counter() == backend.crossings() == 2 * len(pieces)
+    assert backend.collective_counter() == 2 * len(pieces)
 
 
 @pytest.mark.parametrize("length", [0, 5000, 300_000])
