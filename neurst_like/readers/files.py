@@ -2,10 +2,13 @@
 
 import contextlib
 import dataclasses
+import datetime
 import glob
 import gzip
+import hashlib
 import os
 import re
+import time
 import unicodedata
 import zlib
 from collections.abc import Iterator, Sequence
@@ -23,7 +26,9 @@ GZIP_MAGIC = b"\x1f\x8b\x08"
 
 _IGNORED = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "_temporary"}
 _IGNORED |= {"_success", "_metadata", "_common_metadata"}
-_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "created")
+# What stores call a tag that changes with a file's bytes.
+_TAG_KEYS = ("ETag", "etag", "generation", "Content-MD5", "Digest", "blob_id")
+_SETTLED_SECONDS = 60
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -162,8 +167,37 @@ def _list_remote(url: str) -> Iterator[File]:
             info = listed or filesystem.info(key)  # `find` may say nothing about a lone file.
             name = key.rpartition("/")[2] if key == root else key.removeprefix(root).lstrip("/")
             if info["type"] == "file" and not key.endswith("/") and not _is_ignored(name):
-                version = next((str(info[k]) for k in _VERSION_KEYS if info.get(k)), "")
-                yield File(_url_of(filesystem, key, url, path), name, info["size"], version)
+                size, version = info["size"], _stated_version(info)
+                if size is None or not version:
+                    size, version = _size_and_hash(filesystem, key)
+                yield File(_url_of(filesystem, key, url, path), name, size, version)
+
+
+def _stated_version(info: dict[str, Any]) -> str | None:
+    """What the store says of a file, if that is sure to change when the file does.
+
+    HTTP's weak ETag (`W/"..."`) and Last-Modified are not. A file system's time of modification
+    may be in whole seconds, so it counts only once no further write can share it.
+    """
+    for tag in (str(info[key]) for key in _TAG_KEYS if info.get(key)):
+        if not tag.startswith("W/"):
+            return tag
+    modified = info.get("mtime")
+    seconds = modified.timestamp() if isinstance(modified, datetime.datetime) else modified
+    if isinstance(seconds, int | float) and 0 < seconds < time.time() - _SETTLED_SECONDS:
+        return str(modified)
+    return None
+
+
+def _size_and_hash(filesystem: Any, key: str) -> tuple[int, str]:
+    size, sha = 0, hashlib.sha256()
+    # With no blocks, HTTP streams the file in one request. Not every server can send a range.
+    options = {"block_size": 0} if "http" in filesystem.protocol else {}
+    with filesystem.open(key, "rb", **options) as stream:
+        while block := stream.read(1 << 20):
+            size += len(block)
+            sha.update(block)
+    return size, sha.hexdigest()
 
 
 def _url_of(filesystem: Any, key: str, url: str, path: str) -> str:

@@ -1,4 +1,6 @@
 import gzip
+import http.server
+import threading
 
 import pytest
 from readers.samples import everything, example, flat, records, write
@@ -29,6 +31,43 @@ def test_a_changed_object_is_read_again(s3):
     for word in ("one", "two"):
         s3.put("a.txt", word.encode())
         assert everything(read_text(f"{s3.url}/a.txt")).tolist() == [word]
+
+
+@pytest.fixture
+def web():
+    """A server on loopback that gives `web.body` with `web.headers`, and can't send a range."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200)
+            for name, value in {"Content-Length": len(server.body), **server.headers}.items():
+                if value is not None:
+                    self.send_header(name, value)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(server.body)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}/a.txt"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{}, {"Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}, {"ETag": 'W/"1"'}, {"ETag": '"{}"'}],
+    ids=["no validator", "one time", "weak tag", "strong tag"],
+)
+def test_a_changed_web_page_of_the_same_size_is_read_again(web, headers):
+    for word in ("one", "two"):
+        web.body, web.headers = word.encode(), {k: v.format(word) for k, v in headers.items()}
+        assert everything(read_text(web.url)).tolist() == [word]
 
 
 def test_a_missing_key_or_bucket_is_refused(s3):
