@@ -14,11 +14,12 @@ from neurst_like.readers.summary import GUESSED, Findings
 MAX_LINE_CHARACTERS = 1_000_000
 
 _WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
-# A few accents can't tell one code page from another, so only the commonest is on offer.
-_ENCODINGS = (*_WITH_BOM, "ascii", "utf-8", "utf-16-le", "utf-16-be", "cp1252")
-_DETECTION: Any = {"include_encodings": _ENCODINGS, "max_bytes": 2 << 20, "compat_names": False}
-# Windows-1252 decodes nearly any bytes, but it would garble UTF-8 and words of other alphabets.
-_GARBLED = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}|[\x80-\xff]{5}")
+_IN_USE = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
+_DETECTION: Any = {"encoding_era": _IN_USE, "max_bytes": 2 << 20, "compat_names": False}
+# Below this, chardet's choice of a code page rests on a letter or two, and is often wrong.
+_LEAST_CONFIDENCE = 0.02
+# Windows-1252 is chardet's default, and decodes nearly any bytes, those of UTF-8 included.
+_UTF_8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
 
 
 def read_lines(file: File, encoding: str | None, cr_ends_line: bool, findings: Any = None) -> Any:
@@ -35,9 +36,10 @@ def read_blocks(file: File, stated: str | None, notes: Findings, cr: bool = True
         while sample.isascii() and b"\0" not in sample and re.search(b"[\r\n]", sample):
             sample = stream.read(1 << 20)
         sample += stream.read(4) or b"  "  # An accent at its very end might pass for cut-off UTF-8.
-        found = chardet.detect(sample, **_DETECTION)["encoding"]
+        found = _detected(sample)
         codec = str(found if found in _WITH_BOM else stated or found or "utf-8")
-        notes.add(GUESSED, file.path, guessed := codec == "cp1252" and not stated)
+        guessed = not (stated or codec.startswith(("utf", "ascii")))
+        notes.add(GUESSED, f"{file.path} ({codec})", guessed)
         stream.seek(0)
         try:
             text, line = io.TextIOWrapper(stream, codec, "surrogateescape", newline), 1
@@ -52,6 +54,15 @@ def read_blocks(file: File, stated: str | None, notes: Findings, cr: bool = True
             raise ConfigError(f"{file.path} can't be read as {codec} ({error}).") from error
 
 
+def _detected(sample: bytes) -> str | None:
+    """chardet's verdict. An unsure one stands only if Windows-1252 gives the same text."""
+    verdict = chardet.detect(sample, **_DETECTION)
+    if not (found := verdict["encoding"]) or verdict["confidence"] >= _LEAST_CONFIDENCE:
+        return found
+    agree = sample.decode(found, "replace") == sample.decode("cp1252", "replace")
+    return "cp1252" if agree else None
+
+
 def _fault(block: str, codec: str, guessed: bool) -> tuple[int, str]:
     """Where the block's fault is, and what it is; or else the block's length."""
     last = block.rfind("\n", 0, MAX_LINE_CHARACTERS) + 1  # Only the last line can be too long.
@@ -61,6 +72,6 @@ def _fault(block: str, codec: str, guessed: bool) -> tuple[int, str]:
         return block.index("\0"), "holds a NUL byte, so it is not text. Save it as CSV or text"
     if bad := not block.isascii() and re.search("[\udc80-\udcff]", block):
         return bad.start(), f"is not valid {codec}. Save it as UTF-8, or set `encoding`"
-    if garbled := guessed and _GARBLED.search(block.encode(codec)):
+    if garbled := guessed and codec == "cp1252" and _UTF_8_LETTER.search(block.encode(codec)):
         return garbled.start(), "is not Windows-1252, nor is all the file UTF-8: set `encoding`"
     return len(block), ""

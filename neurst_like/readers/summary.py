@@ -17,7 +17,7 @@ UNNAMED = "Left out {} column(s) without a name, such as in {}."
 EMPTY = "Left out {} empty column(s), such as '{}'."
 UNITS = "Read {} column(s) of numbers with units as categories, such as '{}'."
 BLANK = "Skipped {} blank line(s), such as {}."
-GUESSED = "Read {} file(s) as Windows-1252, such as {}. If accents look wrong, set `encoding`."
+GUESSED = "Guessed the code page of {} file(s), such as {}. If letters look wrong, set `encoding`."
 MATCHED = "Merged {} spelling(s), such as {}."
 MERGED = f"{MATCHED} To keep them apart, set `merge_spellings` to False."
 
@@ -36,6 +36,13 @@ class Summary:
 
     def __str__(self) -> str:
         return f"Read {self.path}: {', '.join(self.facts)}."
+
+
+class HeldOut(Summary):
+    """Which examples `hold_out` set aside. A run's data.txt keeps it, for `evaluate` to compare."""
+
+    def __str__(self) -> str:
+        return f"Held out {', '.join(self.facts)}."
 
 
 def summarise(path: Locations, *facts: str, warnings: Sequence[str] = ()) -> tuple[Summary, ...]:
@@ -75,6 +82,9 @@ class Findings:
         """
         if count:
             self._counts.setdefault(wording, {})[example] = count
+
+    def examples(self, wording: str) -> list[str]:
+        return list(self._counts.get(wording, ()))
 
     @property
     def warnings(self) -> list[str]:

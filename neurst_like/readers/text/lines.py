@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import chardet
 import numpy as np
 
 from neurst_like.api.source import Source
@@ -48,11 +49,12 @@ class _Lines:
                     self.used = number
                 yield blob
 
-        def build(folder: Path) -> tuple[int, str, bool]:
+        def build(folder: Path) -> tuple[int, str, list[str]]:
             Blobs.write(folder / "lines", tidy_lines())
-            return self.used, sha.hexdigest(), bool(findings.warnings)
+            return self.used, sha.hexdigest(), findings.examples(GUESSED)
 
-        folder, (self.used, self.sha, self.guessed) = cached("lines", key_of(file, encoding), build)
+        key = key_of(file, encoding, chardet.__version__)
+        folder, (self.used, self.sha, self.guessed) = cached("lines", key, build)
         self.blobs = Blobs(folder / "lines")
 
     def read(self, rows: np.ndarray) -> np.ndarray:
@@ -70,8 +72,8 @@ def _read(
         if any(len(lines.blobs) < length for lines in group):
             counts = " but ".join(f"{lines.path} has {lines.used} lines" for lines in group)
             raise ConfigError(f"{counts}. Parallel files need the same number, in the same order.")
-        for lines in group:
-            findings.add(GUESSED, lines.path, lines.guessed)
+        for example in (example for lines in group for example in lines.guessed):
+            findings.add(GUESSED, example)
         if skip_empty:
             filled.append(np.all([lines.blobs.sizes()[:length] for lines in group], axis=0))
             for blank in (blanks := np.flatnonzero(~filled[-1]))[:1]:

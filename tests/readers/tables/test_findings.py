@@ -28,7 +28,7 @@ WARNED = {
     "unnamed column": (",a,y\n0,1,2\n", 1, "1 column(s) without a name", "t.csv"),
     "units": ("a,y\n5kg,1\n6kg,2\n", 2, "1 column(s) of numbers with units", "'a'"),
     "quotes": ('a,y\n"b,u\nc",v\n', 1, "Look for a stray quote", "line 2"),
-    "code page": ("a,y\ncafé,1\n".encode("cp1252"), 1, "as Windows-1252", "t.csv"),
+    "code page": ("a,y\ncafé,1\n".encode("cp1252"), 1, "Guessed the code page", "t.csv (cp1252)"),
 }
 
 
@@ -59,7 +59,7 @@ def test_a_clean_table_is_summed_up_without_a_warning(tmp_path):
         "classification of y into 2 classes (u, v)."
     )
     assert str(read_table(path, "n").summaries[0]).endswith("regression on n.")
-    assert TableSchema.fit(rows).encoded(hold_out(rows, 0.5)[0]).summaries == (summary,)
+    assert TableSchema.fit(rows).encoded(hold_out(rows, 0.5)[0]).summaries[0] == summary
 
 
 def test_spellings_and_units_can_be_classes_as_they_are(tmp_path):

@@ -45,18 +45,34 @@ def test_only_a_line_end_ends_a_line(tmp_path):
     ("data", "message"),
     [
         (gzip.compress(CLEAN.encode())[:-12], "cut off"),
-        ("ü\n".encode() + "über\n".encode("cp1252"), "line 1 .*nor is all the file UTF-8"),
-        (b"ok\n" + "привет мир".encode("cp1251"), "line 2.*set `encoding`"),
+        ("José\nPeña\n".encode() * 50 + "café\n".encode("cp1252"), "set `encoding`"),
+        ("ok\n£5,1\n€6,2\n".encode("cp1252"), "line 2.*set `encoding`"),
         (CLEAN.encode("utf-16")[:-1], "utf-16"),
         ("a fine line\nb\0\n", "line 2 holds a NUL"),
         (gzip.compress(b"x" * 9_000_000), "line 1 is over the limit"),
         ("\n\n", "has no text"),
     ],
-    ids=["cut off", "mixed", "other code page", "half a character", "nul", "long", "empty"],
+    ids=["cut off", "mixed", "too few letters to tell", "half a character", "nul", "long", "empty"],
 )
 def test_broken_text_is_refused(tmp_path, data, message):
     with pytest.raises(ConfigError, match=f"bad.txt.*{message}"):
         read_text(write(tmp_path / "bad.txt", data))
+
+
+@pytest.mark.parametrize(
+    ("codec", "line"),
+    [
+        ("iso8859-2", "Późną nocą żółw szedł przez łąkę do Gdańska"),
+        ("cp1250", "Včera večer šťastný řidič přijel do Plzně"),
+        ("cp1254", "Ağabeyim kışın İzmir'de çalışıyor"),  # noqa: RUF001
+        ("cp1251", "привет мир"),
+        ("shift_jis", "今日は天気がいいですね"),
+    ],
+)
+def test_other_code_pages_are_read_as_they_were_written(tmp_path, codec, line):
+    source = read_text(write(tmp_path / "a", f"{line}\n".encode(codec) * 5))
+    assert everything(source).tolist() == [line] * 5
+    assert "Guessed the code page" in source.summaries[0].warnings[0]
 
 
 def test_an_encoding_can_be_stated(tmp_path):
