@@ -1,5 +1,6 @@
 """Tells from its name which split a file or folder holds."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -10,10 +11,12 @@ from neurst_like.readers.files import File
 _Item = TypeVar("_Item")
 
 _SPELLINGS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "val", "valid", "dev", "eval"),
-    "test": ("test", "testing", "t10k"),
+    "train": ("train", "training", "trainset"),
+    "validation": ("validation", "val", "valid", "dev", "eval", "newsdev", "devset", "valset"),
+    "test": ("test", "testing", "t10k", "tst", "newstest", "devtest", "testset"),
 }
+_OTHER_PARTITION = re.compile(r"(?i)(?:^|/)(?!split=|subset=)[^/=]+=[^/]*(?=/)")
+_PLAIN_WORDS = ("set", "data", "images", "seg")
 SPLIT_OF_WORD = {word: split for split, words in _SPELLINGS.items() for word in words}
 
 
@@ -28,7 +31,7 @@ def split_in(name: str) -> str | None:
 
 def folder_split(folder: str) -> str | None:
     """Stricter than `split_in`, since `train_station` is a class and `seg_train` is not."""
-    found = [word for word in words(folder) if word not in ("set", "data", "images", "seg")]
+    found = [word for word in words(folder) if word not in _PLAIN_WORDS]
     return SPLIT_OF_WORD.get(found[0]) if len(found) == 1 else None
 
 
@@ -56,6 +59,32 @@ def select(
 
 
 def corpus_files(files: Sequence[File], split: str) -> list[File]:
-    """Names give the splits only if one says `train`, since a text's title may have any word."""
+    """The files of `split`. Where none says `train`, those that name no split are for training.
+
+    A text's title may have any word, so then `The Turing Test.txt` names no split.
+    """
     divided = any(split_in(file.name) == "train" for file in files)
-    return select(files, split, lambda f: split_in(f.name) if divided else None, lambda f: f.path)
+    return _files_of(files, split, split_in if divided else _split_as_label)
+
+
+def table_splits(files: Sequence[File], split: str) -> list[File]:
+    """The files of `split`. Of Spark's folders, only `split=test/` says so, and not `env=test/`."""
+    return _files_of(files, split, lambda name: split_in(_OTHER_PARTITION.sub("", name)))
+
+
+def _files_of(
+    files: Sequence[File], split: str, split_of_name: Callable[[str], str | None]
+) -> list[File]:
+    """Files that all name one split, as a lone file does, are for training."""
+    # From the folder that they share, since a list may name `train/a.csv` and `test/a.csv`.
+    shared = os.path.commonprefix([file.path for file in files]).rfind("/") + 1
+    named = {file: split_of_name(file.path[shared:]) for file in files}
+    alike = len(set(named.values())) == 1
+    return select(files, split, lambda file: None if alike else named[file], lambda file: file.path)
+
+
+def _split_as_label(name: str) -> str | None:
+    """The split of `test.txt`, `test/a.txt`, `wiki.test.txt` or `test_2016.en`, but no title's."""
+    parts = name.removesuffix(".gz").split("/")
+    labels = [part for part in parts if " " not in part and len(words(part)) <= 3]
+    return split_in("/".join([*labels, *filter(folder_split, parts)]))
