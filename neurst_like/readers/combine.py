@@ -1,8 +1,8 @@
 """Sources made from other sources: a validation split, and a mixture."""
 
 import math
-from collections.abc import Sequence
-from typing import TypeVar, overload
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import optree
@@ -10,8 +10,9 @@ import optree
 from neurst_like.api.source import Source
 from neurst_like.errors import ConfigError
 from neurst_like.readers.images.source import ImageSource
-from neurst_like.readers.indexed import Indexed, LookUp, chain, summaries_of
+from neurst_like.readers.indexed import Indexed, LookUp, chain, origins_of, summaries_of
 from neurst_like.readers.store import key_of
+from neurst_like.readers.summary import HeldOut
 
 _Kind = TypeVar("_Kind", bound=Indexed)
 _MAX_GROWTH = 1000
@@ -22,18 +23,26 @@ def hold_out(source: _Kind, fraction: float = ..., seed: int = ...) -> tuple[_Ki
 @overload
 def hold_out(source: Source, fraction: float = ..., seed: int = ...) -> tuple[Source, Source]: ...
 def hold_out(source: Source, fraction: float = 0.1, seed: int = 0) -> tuple[Source, Source]:
-    """Splits `source` into (training, validation), with `fraction` of it in the second."""
-    held = round(len(source) * fraction) if 0 < fraction < 1 else 0
-    if not 0 < held < len(source):
-        raise ConfigError(
-            f"Holding out {fraction} of {len(source)} examples leaves one side empty. "
-            "Give a fraction between 0 and 1 that leaves an example on each."
-        )
+    """Splits `source` into (training, validation), with `fraction` of it in the second.
+
+    An example that `mix` repeats goes to one side with all its copies.
+    """
     if not isinstance(source, Indexed):
         source = Indexed(len(source), source.read, source.fingerprint(), source.lengths)
+    _, firsts, copy_of = np.unique(source.origins(), return_index=True, return_inverse=True)
+    count = round(len(firsts) * fraction) if 0 < fraction < 1 else 0
+    if not 0 < count < len(firsts):
+        raise ConfigError(
+            f"Holding out {fraction} of {len(firsts)} examples leaves one side empty. "
+            "Give a fraction between 0 and 1 that leaves an example on each."
+        )
     # NumPy has frozen RandomState's stream, so an upgrade moves no example across the split.
-    order = np.random.RandomState(seed % 2**32).permutation(len(source))
-    return source.subset(np.sort(order[held:])), source.subset(np.sort(order[:held]))
+    drawn = np.random.RandomState(seed % 2**32).permutation(len(firsts))[:count]
+    is_held = np.isin(copy_of, np.argsort(firsts)[drawn])
+    train, held = source.subset(np.flatnonzero(~is_held)), source.subset(np.flatnonzero(is_held))
+    facts = f"{len(held):,} of {len(source):,} examples", f"split {held.fingerprint()[:16]}"
+    train.summaries = held.summaries = (*source.summaries, HeldOut("", facts))
+    return train, held
 
 
 def mix(sources: Sequence[Source], weights: Sequence[float] | None = None) -> Source:
@@ -48,18 +57,20 @@ def mix(sources: Sequence[Source], weights: Sequence[float] | None = None) -> So
     counts = lengths if weights is None else _counts(lengths, weights)
     look_up = chain([_stretched(*pair) for pair in zip(sources, counts, strict=True)], counts)
     fingerprint = key_of([source.fingerprint() for source in sources], counts)
-    first = sources[0]
-    if isinstance(first, ImageSource):
-        images = ImageSource(sum(counts), look_up, fingerprint, first.image_shape, first.classes)
-        images.summaries = summaries_of(*sources)
-        return images
-    sequence_lengths = [
-        source.lengths[np.arange(count) * len(source) // count]
-        for source, count in zip(sources, counts, strict=True)
-        if source.lengths is not None
-    ]
-    joined = np.concatenate(sequence_lengths) if sequence_lengths else None
-    return Indexed(sum(counts), look_up, fingerprint, joined, summaries=summaries_of(*sources))
+
+    def per_example(of_source: Callable[[Source], Any]) -> np.ndarray:
+        pairs = zip(sources, counts, strict=True)
+        return np.concatenate([of_source(x)[np.arange(n) * len(x) // n] for x, n in pairs])
+
+    mixture: Indexed
+    if isinstance(first := sources[0], ImageSource):
+        mixture = ImageSource(sum(counts), look_up, fingerprint, first.image_shape, first.classes)
+    else:
+        joined = None if first.lengths is None else per_example(lambda source: source.lengths)
+        mixture = Indexed(sum(counts), look_up, fingerprint, joined)
+    mixture.summaries = summaries_of(*sources)
+    mixture.stored_origins = lambda: per_example(lambda source: origins_of(source)())
+    return mixture
 
 
 def _counts(lengths: list[int], weights: Sequence[float]) -> list[int]:

@@ -1,6 +1,7 @@
 """What all file sources share: a look-up, and subsets that keep the source's own attributes."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
@@ -12,6 +13,8 @@ from neurst_like.readers.store import key_of
 from neurst_like.readers.summary import Summary
 
 LookUp = Callable[[np.ndarray], Batch]
+Origins = Callable[[], np.ndarray]
+"""Gives an int64 for each example. Two are equal if they are copies of one stored example."""
 
 
 class Indexed(Source):
@@ -26,10 +29,12 @@ class Indexed(Source):
         *,
         summaries: Sequence[Summary] = (),
         places: Callable[[], dict[str, np.ndarray]] = dict,
+        origins: Origins | None = None,
     ) -> None:
         self.lengths = lengths
         self.summaries = tuple(summaries)
         self._places = places
+        self.stored_origins = origins or functools.partial(_all_distinct, length, fingerprint)
         self._length = length
         self._look_up = look_up
         self._fingerprint = fingerprint
@@ -50,6 +55,10 @@ class Indexed(Source):
     def places(self) -> dict[str, np.ndarray]:
         """For a table, each example's `row` (in a CSV, its line), and its `file` if several."""
         return {name: self._kept(values) for name, values in self._places().items()}
+
+    def origins(self) -> np.ndarray:
+        """Tells which examples are copies of one another, as a mixture's repeats are."""
+        return self._kept(self.stored_origins())
 
     def _kept(self, values: np.ndarray) -> np.ndarray:
         """Takes a value for each stored example, and returns those of this subset."""
@@ -72,10 +81,24 @@ def summaries_of(*data: object) -> tuple[Summary, ...]:
     return tuple(dict.fromkeys(found))
 
 
+def origins_of(source: Source) -> Origins:
+    if isinstance(source, Indexed):
+        return source.origins
+    return lambda: _all_distinct(len(source), source.fingerprint())
+
+
+def _all_distinct(length: int, fingerprint: str) -> np.ndarray:
+    """Counts up from a 60-bit hash, so that only sources of the same content share numbers."""
+    return int(key_of(fingerprint)[:15], 16) + np.arange(length)
+
+
 def derived(source: Source, look_up: LookUp, fingerprint: str) -> Indexed:
     """The examples of `source` in another form, with what was said of them and their places."""
     places = source.places if isinstance(source, Indexed) else dict
-    return Indexed(len(source), look_up, fingerprint, summaries=summaries_of(source), places=places)
+    said, origins = summaries_of(source), origins_of(source)
+    return Indexed(
+        len(source), look_up, fingerprint, summaries=said, places=places, origins=origins
+    )
 
 
 def in_order(length: int, batch_size: int) -> Iterator[np.ndarray]:

@@ -7,6 +7,7 @@ from readers.samples import everything, flat, write
 from neurst_like.data.arrays import ArraySource
 from neurst_like.errors import ConfigError
 from neurst_like.readers import hold_out, mix, read_images, read_text
+from neurst_like.readers.indexed import derived
 
 
 def test_a_split_is_a_seeded_partition():
@@ -29,6 +30,25 @@ def test_a_mixture_follows_its_weights_and_drops_nothing():
     values = everything(mix([small, large], [1, 3]))
     assert sorted(values) == [-2] * 5 + [-1] * 5 + list(range(30))
     assert mix([small, large]).read(np.array([5, 1, 2])).tolist() == [3, -2, 0]
+
+
+LARGE, SMALL = ArraySource(np.arange(100)), ArraySource(np.arange(100, 120))
+REPEATING = {
+    "weights": lambda: mix([LARGE, SMALL], [1, 1]),
+    "one source twice": lambda: mix([SMALL, LARGE, SMALL]),
+    "a source and its part": lambda: mix([LARGE, hold_out(LARGE, 0.5)[1]]),
+    "nested": lambda: mix([mix([LARGE, SMALL], [1, 1]), SMALL], [1, 3]),
+    "derived": lambda: derived(both := mix([LARGE, SMALL], [1, 1]), both.read, "other"),
+}
+
+
+@pytest.mark.parametrize("kind", REPEATING)
+def test_the_copies_of_an_example_are_held_out_together(kind):
+    whole = REPEATING[kind]()
+    train, held = map(everything, hold_out(whole, 0.2))
+    assert not {*train} & {*held}
+    assert sorted([*train, *held]) == sorted(everything(whole))
+    assert len({*held}) == len({*everything(whole)}) // 5
 
 
 @pytest.mark.parametrize(
