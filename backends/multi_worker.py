@@ -131,10 +131,15 @@ class MultiWorkerMirrored(Backend):
         self._device_type = "GPU" if gpus else "CPU"
         self._implementation = implementation(bool(gpus))
         private.configure_coordination(topology.processes, ENGINE_TIMEOUT_SECONDS)
+        # TensorFlow orders a collective's tasks by their names: 0, 1, 10, 11, 2. Each rank takes
+        # the task that has its place in that order, or gathers would be scrambled.
+        tasks = sorted(range(topology.processes), key=str)
+        addresses = [address for _, address in sorted(zip(tasks, topology.addresses, strict=True))]
+        self._task = tasks[topology.rank]
         cluster = tf.distribute.cluster_resolver.SimpleClusterResolver(
-            tf.train.ClusterSpec({"worker": list(topology.addresses)}),
+            tf.train.ClusterSpec({"worker": addresses}),
             task_type="worker",
-            task_id=topology.rank,
+            task_id=self._task,
             num_accelerators={"GPU": gpus},
             rpc_layer="grpc",
         )
@@ -142,7 +147,6 @@ class MultiWorkerMirrored(Backend):
             implementation=self._implementation
         )
         self._strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster, options)
-        self._task = topology.rank
         self._groups = itertools.count(1)
         super().__init__(topology)
 
@@ -161,6 +165,8 @@ class MultiWorkerMirrored(Backend):
         """
         # The engine refuses to sum int32 on a GPU, where TensorFlow keeps it in host memory anyway.
         device_type = "CPU" if tensor.dtype == tf.int32 else self._device_type
+        # The ops know only a lower-case "nccl", and take any other hint for the ring.
+        hint = "ring" if device_type == "CPU" else self._implementation.lower()
 
         def call(tensor: tf.Tensor, slot: int | tf.Tensor) -> tf.Tensor:
             key = slot + (zlib.crc32(name.encode(), self._group) >> 2)
@@ -170,7 +176,7 @@ class MultiWorkerMirrored(Backend):
                     group_size=self.size,
                     group_key=_GROUP_KEYS[device_type] + len(_GROUP_KEYS) * self._group,
                     instance_key=key,
-                    communication_hint="RING" if device_type == "CPU" else self._implementation,
+                    communication_hint=hint,
                 )
 
         # The engine also pairs collectives by the iteration of any loop round them, and would hang

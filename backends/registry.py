@@ -109,6 +109,7 @@ def _start(name: str | None, replicas: int | None) -> "Backend":
         )
     backend: Backend = pkgutil.resolve_name(engine.adapter)(topology)
     backend.name = name
+    backend.peers.require_rank_order()
     if not launched and (warning := driver.unusable_gpu_warning()):  # A worker tells its launcher.
         warnings.warn(warning, stacklevel=3)
     return backend

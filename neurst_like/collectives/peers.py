@@ -66,6 +66,24 @@ class Peers:
         self._rank = transport.backend.topology.rank
         self._processes = transport.backend.topology.processes
 
+    def require_rank_order(self) -> None:
+        """A collective: raises unless the engine's gathers come in order of rank.
+
+        Sums don't show an engine that numbers the ranks in its own way, and whatever is sharded
+        would be scrambled in silence.
+        """
+        if self._processes == 1:
+            return
+        mine, ranks = tf.constant([self._rank], tf.int64), list(range(self._processes))
+        lengths = tf.constant(tf.int64.size, tf.int64, [self._processes])
+        gathered = from_bytes(self._transport.all_gather(to_bytes(mine), lengths), tf.int64)
+        if (order := gathered.numpy().tolist()) != ranks:
+            raise TrainingError(
+                f"The {self._transport.backend.name} backend gathers from its ranks in the order "
+                f"{order}, which would scramble the results. Use another backend, and report this "
+                "with the versions that `python -m neurst_like doctor` shows."
+            )
+
     def agree(self, kind: CollectiveKind, tensors: Sequence[tf.Tensor], detail: str = "") -> None:
         """Raises on every rank, unless all came for `kind` with these dtypes and shapes."""
         if self._processes > 1:

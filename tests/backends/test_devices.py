@@ -64,6 +64,16 @@ def test_multi_worker_takes_nccl_on_gpus_unless_told_not_to(monkeypatch):
     assert multi_worker.implementation(True) == "RING"
 
 
+@pytest.mark.parametrize(("dtype", "hint"), [(tf.float32, "nccl"), (tf.int32, "ring")])
+def test_multi_worker_asks_for_nccl_in_the_spelling_that_the_ops_know(dtype, hint):
+    backend = object.__new__(multi_worker.MultiWorkerMirrored)
+    vars(backend).update(topology=Topology(), _task=0, _device_type="GPU", _implementation="NCCL")
+    graph = tf.function(backend.sum).get_concrete_function(tf.TensorSpec([2], dtype)).graph
+    nodes = [node for each in graph.as_graph_def().library.function for node in each.node_def]
+    (node,) = [node for node in nodes if node.op == "CollectiveReduceV2"]
+    assert node.attr["communication_hint"].s.decode() == hint
+
+
 def test_doctor_lists_gpus_and_does_not_pass_a_trial_that_ran_without_them(cli, monkeypatch):
     monkeypatch.setattr(driver, "gpus", lambda: ("NVIDIA L4",))
     monkeypatch.setattr(doctor.registry, "names", lambda: ["single"])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from neurst_like import Backend, Topology
+from neurst_like import Backend, Topology, TrainingError
 from neurst_like.collectives import transport
 
 
@@ -36,3 +36,11 @@ def test_a_graph_and_an_eager_call_cut_an_unknown_length_into_the_same_chunks(le
     graph = tf.function(backend.transport.sum_any_length, autograph=False)(vector)
     np.testing.assert_array_equal([eager, graph], [2 * vector] * 2)
     assert backend.collective_counter() == 2 * calls
+
+
+def test_an_engine_that_gathers_out_of_order_is_refused(monkeypatch):
+    backend = Doubling()
+    swapped = transport.to_bytes(tf.constant([1, 0], tf.int64))
+    monkeypatch.setattr(backend.transport, "all_gather", lambda data, lengths: swapped)
+    with pytest.raises(TrainingError, match=r"gathers from its ranks in the order \[1, 0\]"):
+        backend.peers.require_rank_order()
