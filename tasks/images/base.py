@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +15,7 @@ from neurst_like.errors import ConfigError
 from neurst_like.readers import ImageSource, read_images
 from neurst_like.readers.files import Locations
 from neurst_like.readers.images.pixels import Shape, Size
+from neurst_like.readers.images.ranges import BYTE_RANGE
 from neurst_like.readers.images.source import Classes
 from neurst_like.tasks.common import json_asset, json_bytes, mapped, split_of
 from neurst_like.tasks.images.serving import decoded
@@ -41,6 +42,7 @@ class ImageData:
     label_key: str | None = None
     validation_fraction: float = 0.1
     merge_spellings: bool = True
+    pixel_range: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         require_fractions("ImageData", validation_fraction=self.validation_fraction)
@@ -56,6 +58,7 @@ class ImageData:
             image_key=self.image_key,
             label_key=self.label_key,
             merge_spellings=self.merge_spellings,
+            pixel_range=self.pixel_range,
         )
 
 
@@ -87,7 +90,11 @@ class ImageTask(Task):
         return split_of(self._source, split, self._images.validation_fraction)
 
     def inputs(self, path: str) -> Source:
-        source = dataclasses.replace(self._fitted(), path=path).read(None, labelled=False)
+        images = dataclasses.replace(self._fitted(), path=path)
+        source = images.read(None, labelled=False)
+        if source and source.pixel_range and images.pixel_range is None:
+            images = dataclasses.replace(images, pixel_range=self._unrecorded_range())
+            source = images.read(None, labelled=False)
         if source is None:
             raise ConfigError(f"{path} has no images. Check the path.")
         if (names := source.names) is None:
@@ -118,12 +125,30 @@ class ImageTask(Task):
             raise ConfigError(
                 f"{self._images.path} has only validation or test images. Add a training set."
             )
-        return {"shape": list(train.image_shape), "classes": list(train.classes)}
+        return {
+            "shape": list(train.image_shape),
+            "classes": list(train.classes),
+            "pixel_range": list(train.pixel_range or BYTE_RANGE),
+        }
+
+    def _unrecorded_range(self) -> Sequence[float]:
+        """The training set's pixel range, for a run from before assets held it."""
+        try:
+            train = self._source("train")
+        except ConfigError as error:
+            raise ConfigError(
+                f"assets/{_ASSET} has no pixel range, and the training set can't give it. Set "
+                f"ImageData.pixel_range to the input's black and white. ({error})"
+            ) from error
+        return (train and train.pixel_range) or BYTE_RANGE
 
     def _fitted(self) -> ImageData:
-        """The reader's options that give any split the shape and classes of the model."""
+        """The reader's options that give any split the model's shape, classes and pixel range."""
         size, channels, classes = self.shape[:2], self.shape[2], self.classes or None
-        return dataclasses.replace(self._images, size=size, channels=channels, classes=classes)
+        pixel_range = self._images.pixel_range or self._facts.get("pixel_range")
+        return dataclasses.replace(
+            self._images, size=size, channels=channels, classes=classes, pixel_range=pixel_range
+        )
 
     def _source(self, split: str) -> ImageSource | None:
         images = self._fitted()

@@ -40,11 +40,12 @@ class _Confusion(keras.Metric):
         private.mark_higher_is_better(self)
 
     def update_state(self, y_true: tf.Tensor, y_pred: tf.Tensor, sample_weight: tf.Tensor) -> None:
-        hits = sample_weight * tf.cast(tf.equal(y_true, y_pred), sample_weight.dtype)
-        parts = (hits, y_true), (sample_weight, y_true), (sample_weight, y_pred)
-        self._counts.assign_add(
-            tf.stack([tf.math.unsorted_segment_sum(*part, self._classes) for part in parts])
-        )
+        # Counting pixel by pixel, float32 would stop at 2 ** 24, which a batch of photos passes.
+        weight = tf.cast(sample_weight, tf.float64)
+        hits = weight * tf.cast(tf.equal(y_true, y_pred), weight.dtype)
+        parts = (hits, y_true), (weight, y_true), (weight, y_pred)
+        counts = [tf.math.unsorted_segment_sum(*part, self._classes) for part in parts]
+        self._counts.assign_add(tf.cast(tf.stack(counts), self.dtype))
 
     def result(self) -> tf.Tensor:
         return self._formula(*tf.unstack(keras.ops.convert_to_tensor(self._counts)))

@@ -60,6 +60,11 @@ class SegmentationTask(ImageTask):
         )
 
     def build_model(self) -> keras.Model:
+        if len(self.classes) < 2:
+            raise ConfigError(
+                f"The masks of {self._images.path} have one class, so there is nothing to learn. "
+                f"Check them, and SegmentationTask.ignore, which is {self._ignore}."
+            )
         return self._model_fn(self.shape, len(self.classes))
 
     def prepare(self, batch: Any, seed: augment.Seed, training: bool) -> tuple[Any, Any, Any]:

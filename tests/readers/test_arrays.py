@@ -67,6 +67,34 @@ def test_npz_images_come_in_many_forms(tmp_path, arrays):
     assert labels.tolist() == LABELS.tolist()
 
 
+@pytest.mark.parametrize("options", [{}, {"size": 6, "classes": 3}])
+def test_every_split_is_scaled_as_the_training_set_is(tmp_path, options):
+    x, grey = IMAGES / 127.5 - 1, np.full((1, 6, 6), 0.2)
+    np.savez(path := tmp_path / "set.npz", x_train=x, y_train=LABELS, x_test=grey, y_test=[0])
+    test = read_images(path, "test", **options)
+    assert (test.pixel_range, everything(test)[0].mean()) == ((-1, 1), 153)
+    given = read_images(path, "test", pixel_range=(-2, 2), **options)
+    assert everything(given)[0].mean() == 140
+    assert given.fingerprint() != test.fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "options", "message"),
+    [
+        (IMAGES / 255, IMAGES * 1.0, {}, "'x_test' .* outside the range 0 to 1"),
+        (IMAGES, IMAGES / 255, {}, "'x_test' .* would be black in the range 0 to 255"),
+        (IMAGES / 200, IMAGES, {}, "'x_train' .* would be black"),
+        (IMAGES / 50 - 2, IMAGES, {}, "no usual range.* set `pixel_range`"),
+        (IMAGES * np.nan, IMAGES, {}, "from nan to nan"),
+        (IMAGES / 255, IMAGES, {"pixel_range": (1, 0)}, r"Give \(black, white\)"),
+    ],
+)
+def test_pixels_on_another_scale_are_refused(tmp_path, train, test, options, message):
+    np.savez(tmp_path / "set.npz", x_train=train, y_train=LABELS, x_test=test, y_test=LABELS)
+    with pytest.raises(ConfigError, match=message):
+        read_images(tmp_path / "set.npz", "test", **options)
+
+
 def test_npz_arrays_are_chosen_by_name_across_files(tmp_path):
     for part in (1, 2):
         np.savez(tmp_path / f"{part}.npz", a=np.full((2, 3), part / 2), y=[part, -part])

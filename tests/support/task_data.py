@@ -111,7 +111,8 @@ def _segmentation(data, rng):
             _save(mask, data / split / "masks" / f"{i}.png")
             pixels = 20 * mask[..., None] + rng.integers(0, 20, (6, 10, 3))
             _save(pixels, data / split / "images" / f"{i}.png")
-    return [*_BATCH, "ImageData.size = (6, 10)", "unet.filters = [2, 4]"]
+    sizes = ["ImageData.size = (6, 10)", "unet.filters = [2, 4]"]
+    return [*_BATCH, *sizes, "SegmentationTask.ignore = 11"]
 
 
 def _bike_sharing(data, rng):

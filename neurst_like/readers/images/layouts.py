@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from neurst_like.errors import ConfigError
 from neurst_like.readers import splits
@@ -12,6 +12,7 @@ from neurst_like.readers.images.from_arrays import IDX_IMAGES, idx_images, npz_i
 from neurst_like.readers.images.from_records import tfrecord_images
 from neurst_like.readers.images.label_csv import csv_images
 from neurst_like.readers.images.pixels import Size, is_image
+from neurst_like.readers.images.ranges import BYTE_RANGE
 from neurst_like.readers.images.source import (
     Classes,
     ImageSource,
@@ -42,14 +43,16 @@ def read_images(
     image_key: str | None = None,
     label_key: str | None = None,
     merge_spellings: bool = True,
+    pixel_range: Sequence[float] | None = None,
 ) -> ImageSource | None:
     """One split of the images at `path`, or None if the data has no such split.
 
     The layout may be IDX, npz, TFRecords, a CSV of labels or class folders. Data without splits
     is all "train", and a `split` of None takes whatever is there. The other splits take their
-    classes and shape from the training set. With `labelled=False` every label is -1.
+    classes, shape and `pixel_range` from the training set. With `labelled=False` every label is -1.
     """
-    options = Options(size, channels, classes, labelled, image_key, label_key, merge_spellings)
+    keys = image_key, label_key
+    options = Options(size, channels, classes, labelled, *keys, merge_spellings, pixel_range)
     findings = Findings()
     return read_split(_reader(find(path), path, findings), split, options, path, findings)
 
@@ -60,14 +63,12 @@ def read_split(
     """Reads `split` so that it fits a model made for the training set, and sums it up."""
     splits.check_split(split)
     open_ended = options.size is None or (options.classes is None and options.labelled)
-    if split in ("validation", "test") and open_ended:
-        train = read("train", options)
-        if train is not None:
-            *size, channels = train.image_shape
-            options = dataclasses.replace(
-                options, size=size, channels=channels, classes=train.classes
-            )
-    if (source := read(split, options)) is None:
+    held_out = split in ("validation", "test")
+    source = read(split, _as_trained(read, options) if held_out and open_ended else options)
+    # Only now is it known that the pixels need scaling. Decoding the training set may take long.
+    if held_out and not open_ended and source and source.pixel_range and not options.pixel_range:
+        source = read(split, _as_trained(read, options))
+    if source is None:
         return None
     shape, parts = " x ".join(map(str, source.image_shape)), source.summaries
     facts = [counted(len(source), f"{split} image" if split else "image") + f" of {shape}"]
@@ -77,6 +78,17 @@ def read_split(
     warnings = findings.warnings + [text for part in parts for text in part.warnings]
     source.summaries = summarise(path, *facts, warnings=warnings)
     return source
+
+
+def _as_trained(read: Reader, options: Options) -> Options:
+    """`options`, with all that they leave open taken from the training set."""
+    if (train := read("train", options)) is None:
+        return options
+    *size, channels = train.image_shape
+    pixel_range = options.pixel_range or train.pixel_range or BYTE_RANGE
+    return dataclasses.replace(
+        options, size=size, channels=channels, classes=train.classes, pixel_range=pixel_range
+    )
 
 
 def _reader(files: list[File], path: Locations, findings: Findings) -> Reader:

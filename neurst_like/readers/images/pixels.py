@@ -96,7 +96,7 @@ class Encoded:
 
 
 def to_array(image: Any, shape: Shape, where: str) -> np.ndarray:
-    """A Pillow image of any mode as uint8 of `shape`."""
+    """A Pillow image of any mode as uint8 of `shape`. `tasks.images.serving` must match it."""
     pil = require("PIL.Image", "images")
     if image.mode == "F":
         raise ConfigError(f"{where} has floating-point pixels. Save it with 8 or 16 bits.")
@@ -117,7 +117,10 @@ def to_array(image: Any, shape: Shape, where: str) -> np.ndarray:
     if image.has_transparency_data:  # The colour under a clear pixel is arbitrary.
         image = pil.alpha_composite(pil.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB" if shape[2] == 3 else "L")
-    return np.asarray(image.resize(shape[1::-1], pil.Resampling.BILINEAR)).reshape(shape)
+    # The width first. Each pass rounds, and left to itself Pillow picks their order by the sizes.
+    for size in ((shape[1], image.height), (shape[1], shape[0])):
+        image = image.resize(size, pil.Resampling.BILINEAR)
+    return np.asarray(image).reshape(shape)
 
 
 def decode_all(

@@ -11,9 +11,10 @@ from neurst_like.errors import ConfigError
 from neurst_like.extras import require
 from neurst_like.readers.files import File, is_remote
 from neurst_like.readers.images.pixels import Encoded, Shape, Size, decode_all, shape_of, to_array
-from neurst_like.readers.indexed import Indexed, LookUp, in_order, objects, summaries_of
+from neurst_like.readers.images.ranges import PixelRange, Values
+from neurst_like.readers.indexed import Indexed, LookUp, objects, summaries_of
 from neurst_like.readers.labels import label_ids
-from neurst_like.readers.store import cached, key_of
+from neurst_like.readers.store import key_of
 from neurst_like.readers.summary import Summary, counted
 from neurst_like.readers.tables import cells
 
@@ -22,11 +23,16 @@ MAX_CLASSES = 1_000_000
 Classes = int | Sequence[str] | None
 """Class names in the order of their ids, a count, or None for those that the data has."""
 
-_FLOAT_RANGES = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))
-
 
 class ImageSource(Indexed):
-    """Gives (uint8 images [n, height, width, channels], int32 labels [n] or [n, height, width])."""
+    """Gives (uint8 images [n, height, width, channels], int32 labels [n] or [n, height, width]).
+
+    Attributes:
+        pixel_range: The values that were taken for black and white, if the images are stored as
+            arrays that are not uint8.
+    """
+
+    pixel_range: PixelRange | None = None
 
     def __init__(
         self,
@@ -57,6 +63,7 @@ class Options:
     image_key: str | None = None
     label_key: str | None = None
     merge_spellings: bool = True
+    pixel_range: Sequence[float] | None = None
 
 
 def class_names(classes: int | Sequence[str]) -> tuple[str, ...]:
@@ -100,6 +107,7 @@ def with_labels(
         names,
         None if isinstance(files, int) else files,
     )
+    source.pixel_range = pixels.pixel_range if isinstance(pixels, _ArrayPixels) else None
     count = files if isinstance(files, int) else len(set(files))
     source.summaries = (Summary("", (counted(count, "file"),), (*warnings,)), *summaries_of(pixels))
     return source
@@ -137,6 +145,10 @@ def pixels_of_files(files: list[File], options: Options) -> Source:
     )
 
 
+class _ArrayPixels(Indexed):
+    pixel_range: PixelRange | None
+
+
 def pixels_of_array(raw: Source, options: Options, where: str) -> Source:
     """Numbers in any of the usual image layouts and ranges, as uint8 [n, h, w, c]."""
     sample = raw.read(np.zeros(1, np.int64))
@@ -145,11 +157,13 @@ def pixels_of_array(raw: Source, options: Options, where: str) -> Source:
     native = _channels_last(sample, where).shape[1:]
     default = native[0], native[1], min(native[2], 3)
     shape = shape_of(options.size, options.channels, default)
-    low, high = (0.0, 255.0) if sample.dtype == np.uint8 else _value_range(raw, where)
+    values = None if sample.dtype == np.uint8 else Values.of(raw)
+    scaled_from = values.pixel_range(options.pixel_range, where) if values else None
 
     def look_up(rows: np.ndarray) -> np.ndarray:
         batch = _channels_last(raw.read(rows), where)
-        if batch.dtype != np.uint8:
+        if scaled_from:
+            low, high = scaled_from
             batch = np.rint((batch.astype(np.float32) - low) * (255 / (high - low)))
             batch = batch.clip(0, 255).astype(np.uint8)
         if native == shape:
@@ -160,7 +174,11 @@ def pixels_of_array(raw: Source, options: Options, where: str) -> Source:
         images = [pil.fromarray(x[..., 0] if native[2] == 1 else x) for x in batch]
         return np.array([to_array(x, shape, where) for x in images], np.uint8).reshape(-1, *shape)
 
-    return Indexed(len(raw), look_up, key_of(raw.fingerprint(), shape))
+    # The range identifies the pixels only where the values alone don't give it.
+    chosen = [scaled_from] if values and scaled_from != values.usual_range() else []
+    pixels = _ArrayPixels(len(raw), look_up, key_of(raw.fingerprint(), shape, *chosen))
+    pixels.pixel_range = scaled_from
+    return pixels
 
 
 def _channels_last(batch: np.ndarray, where: str) -> np.ndarray:
@@ -179,18 +197,3 @@ def _channels_last(batch: np.ndarray, where: str) -> np.ndarray:
         f"{where} has examples of shape {batch.shape[1:]}. Save them as [height, width] or "
         "[height, width, channels], or as flat squares."
     )
-
-
-def _value_range(raw: Source, where: str) -> tuple[float, float]:
-    def measure(_: object) -> list[float]:
-        low, high = np.inf, -np.inf
-        for rows in in_order(len(raw), 64):
-            batch = raw.read(rows).astype(np.float64)
-            low, high = np.minimum(low, batch.min()), np.maximum(high, batch.max())
-        return [float(low), float(high)]
-
-    low, high = cached("range", raw.fingerprint(), measure)[1]
-    for floor, ceiling in _FLOAT_RANGES:
-        if floor - 1e-6 <= low and high <= ceiling + 1e-6:
-            return floor, ceiling
-    raise ConfigError(f"{where} has pixels from {low:g} to {high:g}. Save them as 0 to 255.")

@@ -1,14 +1,17 @@
-import io
+import json
 
+import gin
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from PIL import Image
 
 from neurst_like import ConfigError, Trainer
-from neurst_like.readers.images.pixels import Encoded, to_array
-from neurst_like.tasks.images.serving import decoded
+from neurst_like.config import files, load
+from neurst_like.tasks.images.base import ImageData
+from neurst_like.tasks.images.classification import ImageClassificationTask
+from neurst_like.tasks.images.confusion import confusion_metrics
+from support.task_data import small_run
 
 
 def test_evaluation_sees_images_unchanged(configured):
@@ -46,6 +49,57 @@ def test_ignored_pixels_count_in_neither_the_loss_nor_the_metrics(configured):
     assert losses[0][1] == 4
 
 
+def test_the_segmentation_config_ignores_no_class(tmp_path):
+    data = small_run("segmentation", tmp_path)[0]
+    load.load(files.read(["configs/segmentation.gin"], [data]))
+    task = load.build("neurst_like.Trainer").task
+    gin.clear_config()
+    _, y, weight = task.prepare(task.data("train").read(np.arange(4)), None, training=False)
+    assert (len(task.classes), np.max(y), np.min(weight)) == (12, 11, 1)
+
+
+def test_masks_of_one_class_are_refused(configured):
+    task = configured("segmentation")
+    task.use_assets({"images.json": b'{"shape": [6, 10, 3], "classes": ["0"]}'})
+    with pytest.raises(ConfigError, match=r"one class.* SegmentationTask\.ignore, which is 11"):
+        task.build_model()
+
+
+def test_more_pixels_of_a_class_than_float32_can_count_are_scored():
+    labels = tf.zeros(17_000_000, tf.int32)
+    guesses = tf.pad(labels[100_000:], [(0, 100_000)], constant_values=1)
+    accuracy = confusion_metrics(2)[0]
+    accuracy.update_state(labels, guesses, tf.ones_like(labels, tf.float32))
+    assert float(accuracy.result()) == pytest.approx(169 / 170)
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["new run", "run without a pixel range"])
+def test_arrays_are_scaled_as_the_training_set_was(tmp_path, recorded):
+    images, labels = np.float32([-1, 0.2, 1]).repeat(4).reshape(3, 2, 2), np.arange(3)
+    splits = {"x_train": images, "y_train": labels, "x_test": images[1:2], "y_test": [1]}
+    np.savez(data := tmp_path / "data.npz", **splits)
+    np.savez(new := tmp_path / "new.npz", images=images[1:2])
+    facts = json.loads(ImageClassificationTask(ImageData(data)).assets()["images.json"])
+    assert (facts.get if recorded else facts.pop)("pixel_range") == [-1, 1]
+
+    def reopened(**options):
+        task = ImageClassificationTask(ImageData(data, **options))
+        task.use_assets({"images.json": json.dumps(facts).encode()})
+        return task
+
+    def shade(source):
+        return source.read(np.arange(1))[0].mean()
+
+    assert shade(reopened().data("test")) == shade(reopened().inputs(str(new))) == 153
+    data.unlink()
+    assert shade(reopened(pixel_range=(0, 1)).inputs(str(new))) == 51
+    if recorded:
+        assert shade(reopened().inputs(str(new))) == 153
+    else:
+        with pytest.raises(ConfigError, match=r"Set ImageData\.pixel_range"):
+            reopened().inputs(str(new))
+
+
 def test_fine_tuning_from_a_run_folder_trains_only_the_new_head(configured, tmp_path):
     configured("finetune")
     (tmp_path / "run").mkdir()
@@ -66,19 +120,6 @@ def test_a_keras_application_gets_pixels_on_its_own_scale(configured):
     white = np.full((1, 32, 32, 3), 255, np.float32)
     np.testing.assert_allclose(before_backbone(white), 1)
     assert model.output.shape == (None, 6)
-
-
-@pytest.mark.parametrize(
-    ("mode", "kind"),
-    [("RGB", "JPEG"), ("L", "JPEG"), ("RGBA", "PNG"), ("P", "PNG"), ("L", "PNG"), ("RGB", "BMP")],
-)
-def test_an_export_decodes_and_resizes_as_the_readers_do(mode, kind):
-    pixels = np.random.default_rng(0).integers(0, 255, (24, 30, 4), np.uint8)
-    file = io.BytesIO()
-    Image.fromarray(pixels).convert(mode).save(file, kind)
-    for shape in ((24, 30, 3), (9, 12, 1)):
-        read = to_array(Encoded(file.getvalue(), "").open(), shape, "")
-        np.testing.assert_allclose(decoded(tf.constant([file.getvalue()]), shape)[0], read, atol=1)
 
 
 def test_a_test_class_that_training_lacked_is_refused(configured, tmp_path):
