@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from neurst_like.cluster.membership import Membership, Variables
 from neurst_like.cluster.topology import LOOPBACK
 
-# The ids from here up are those of a batch script, of salloc's shell and of an ssh login.
+# The ids from here up are those of a batch script, of salloc's shell and of an ssh login. Slurm
+# 26.05 prints them as signed numbers: -5, -6 and -4.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _STEP = ("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST")
 _NODE = r"(?:[^,\[\]]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+"
@@ -19,6 +20,8 @@ def read(environment: Mapping[str, str]) -> Membership | None:
     if not variables and environment.get("SLURM_PROCID", "0") == "0":
         return None
     variables.text("SLURM_PROCID")
+    if re.fullmatch(r"-\d+", variables.text("SLURM_STEP_ID", "SLURM_STEPID")):
+        return None
     step = variables.number("SLURM_STEP_ID", "SLURM_STEPID")
     if step >= _FIRST_SPECIAL_STEP:
         return None
@@ -51,6 +54,15 @@ def read(environment: Mapping[str, str]) -> Membership | None:
 def requeued_as(environment: Mapping[str, str]) -> str | None:
     """The id that this job keeps if it is requeued. An interactive job never is."""
     return None if "SLURM_PTY_PORT" in environment else environment.get("SLURM_JOB_ID")
+
+
+def repeats_sigterm(environment: Mapping[str, str]) -> bool:
+    """Whether a second SIGTERM may be Slurm's, and so is no request to give up a save.
+
+    Slurm sends one as a grace time or `--signal`'s lead time begins, and another as it ends. The
+    job then still has `KillWait` seconds before SIGKILL.
+    """
+    return "SLURM_JOB_ID" in environment
 
 
 def allocated_nodes(environment: Mapping[str, str]) -> int:

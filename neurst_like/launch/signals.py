@@ -1,12 +1,14 @@
 """The signals that ask a job to stop: the first saves, and a second ends the job at once."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from neurst_like.cluster import slurm
 from neurst_like.errors import Interrupted
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -19,6 +21,14 @@ def signals_to_handle() -> list[signal.Signals]:
     """`STOP_SIGNALS`, without SIGHUP if this process ignores it, as it does under nohup."""
     nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (nohup and number == signal.SIGHUP)]
+
+
+def _repeated_unasked() -> list[signal.Signals]:
+    """The signals that come twice for one request, so that a second is no reason to drop a save.
+
+    When a terminal closes, both the shell and the kernel send SIGHUP.
+    """
+    return [signal.SIGHUP, *[signal.SIGTERM] * slurm.repeats_sigterm(os.environ)]
 
 
 class StopRequests:
@@ -41,8 +51,7 @@ class StopRequests:
 
     def add(self, receiver: str, number: int, moment: float) -> None:
         self._requested = True
-        # When a terminal closes, both the shell and the kernel send SIGHUP, so it is not counted.
-        if number != signal.SIGHUP:
+        if number not in _repeated_unasked():
             self.forced |= moment - self._first.setdefault(receiver, moment) > _DUPLICATE_SECONDS
 
     def raise_if_forced(self) -> None:
@@ -56,6 +65,11 @@ class StopRequests:
     def _on_signal(self, number: int, _: object) -> None:
         self.own.append((number, time.monotonic()))
         self.add("launcher", *self.own[-1])
+
+
+def ignoring_repeats() -> contextlib.AbstractContextManager[None]:
+    """For the last upload: ignores the signals that would not cut a save short either."""
+    return _handled(_repeated_unasked(), signal.SIG_IGN)
 
 
 def ignoring_hangups() -> contextlib.AbstractContextManager[None]:

@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 
-from neurst_like.launch.signals import StopRequests, ignoring_hangups
+from neurst_like.launch.signals import StopRequests, ignoring_hangups, ignoring_repeats
 from support.commands import ENDLESS, alive, fault, metrics, saved_steps, start, train, wait_for
 
 HUP, INT, TERM = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
@@ -31,6 +31,21 @@ def test_a_hangup_asks_for_a_stop_and_never_forces_one(numbers, forced):
         stops.add("launcher", number, second)
         assert stops
     assert stops.forced == forced
+
+
+@pytest.mark.parametrize(
+    ("under_slurm", "numbers", "forced"),
+    [(True, [TERM, TERM], False), (True, [INT, INT], True), (False, [TERM, TERM], True)],
+)
+def test_slurms_second_sigterm_lets_the_save_finish(monkeypatch, under_slurm, numbers, forced):
+    monkeypatch.setattr(os, "environ", {"SLURM_JOB_ID": "12"} if under_slurm else {})
+    stops = StopRequests()
+    for second, number in enumerate(numbers):
+        stops.add("launcher", number, second)
+    assert stops
+    assert stops.forced == forced
+    with ignoring_repeats():
+        assert (signal.getsignal(TERM) == signal.SIG_IGN) == under_slurm
 
 
 def test_a_hangup_that_nohup_ignores_stays_ignored():
