@@ -1,4 +1,8 @@
 # Kubeflow's MPIJob. The launcher pod runs mpirun, which starts one replica in each slot.
+# The operator fails the job for good if a node evicts a worker, whatever backoffLimit says. Apply
+# this file again to resume, or use jobset.yaml where evictions are common.
+# First make the secret that the job's hosts share:
+#   kubectl create secret generic neurst-like --from-literal=secret="$(openssl rand -hex 32)"
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:
@@ -23,6 +27,8 @@ spec:
                 - --bind-to
                 - none
                 - -x
+                - NEURST_LIKE_SECRET
+                - -x
                 - AWS_ACCESS_KEY_ID
                 - -x
                 - AWS_SECRET_ACCESS_KEY
@@ -33,6 +39,10 @@ spec:
                 - --backend=horovod
                 - --gin_file=configs/digits.gin
                 - --model_dir=s3://my-bucket/digits
+              env:
+                - name: NEURST_LIKE_SECRET
+                  valueFrom:
+                    secretKeyRef: {name: neurst-like, key: secret}
               envFrom:
                 - secretRef:
                     name: s3-credentials
@@ -45,4 +55,5 @@ spec:
               image: neurst-like
               command: [/usr/sbin/sshd, -De]
               resources:
-                limits: {cpu: "2", memory: 4Gi}
+                # These are its requests too, and a node evicts last the pods that keep to theirs.
+                limits: {cpu: "2", memory: 4Gi, ephemeral-storage: 10Gi}

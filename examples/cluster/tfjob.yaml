@@ -1,4 +1,6 @@
 # Kubeflow's TFJob. The operator gives each pod TF_CONFIG.
+# First make the secret that the job's hosts share:
+#   kubectl create secret generic neurst-like --from-literal=secret="$(openssl rand -hex 32)"
 apiVersion: kubeflow.org/v1
 kind: TFJob
 metadata:
@@ -7,8 +9,9 @@ spec:
   tfReplicaSpecs:
     Worker:
       replicas: 3
-      # With --max_restarts, the other pods wait for one that is replaced.
-      restartPolicy: OnFailure
+      # A pod that was stopped or killed is replaced, and a mistake in the config ends the job.
+      # Set no backoffLimit: it counts all pods' restarts together, and a drain restarts them all.
+      restartPolicy: ExitCode
       template:
         metadata:
           annotations:
@@ -23,11 +26,13 @@ spec:
                 - --backend=multi_worker_mirrored
                 - --gin_file=configs/digits.gin
                 - --model_dir=s3://my-bucket/digits
-                - --max_restarts=5
+                - --max_restarts=5 # The other pods wait for one that is killed.
+              env:
+                - name: NEURST_LIKE_SECRET
+                  valueFrom:
+                    secretKeyRef: {name: neurst-like, key: secret}
               envFrom:
                 - secretRef:
                     name: s3-credentials
               resources:
                 limits: {cpu: "2", memory: 4Gi}
-  runPolicy:
-    backoffLimit: 10

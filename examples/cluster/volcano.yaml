@@ -1,4 +1,6 @@
 # A Volcano job: two pods with two replicas each.
+# First make the secret that the job's hosts share:
+#   kubectl create secret generic neurst-like --from-literal=secret="$(openssl rand -hex 32)"
 apiVersion: batch.volcano.sh/v1alpha1
 kind: Job
 metadata:
@@ -29,6 +31,10 @@ spec:
                 - --replicas=4
                 - --gin_file=configs/digits.gin
                 - --model_dir=s3://my-bucket/digits
+              env:
+                - name: NEURST_LIKE_SECRET
+                  valueFrom:
+                    secretKeyRef: {name: neurst-like, key: secret}
               envFrom:
                 - secretRef:
                     name: s3-credentials

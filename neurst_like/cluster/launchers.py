@@ -3,14 +3,21 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from neurst_like.cluster import mpi, sagemaker, slurm, tf_config, volcano
+from neurst_like.cluster import kubernetes, mpi, sagemaker, slurm, tf_config, volcano
 from neurst_like.cluster.membership import Membership
 from neurst_like.cluster.topology import split_address
 from neurst_like.errors import ConfigError
 
 Reader = Callable[[Mapping[str, str]], Membership | None]
 
-READERS: tuple[Reader, ...] = (mpi.read, tf_config.read, slurm.read, volcano.read, sagemaker.read)
+READERS: tuple[Reader, ...] = (
+    mpi.read,
+    tf_config.read,
+    slurm.read,
+    kubernetes.read,
+    volcano.read,
+    sagemaker.read,
+)
 """In order of precedence: a launcher comes before those that it can run inside."""
 
 
@@ -25,6 +32,8 @@ class ByHand:
 
 
 def detect(environment: Mapping[str, str], flags: ByHand, readers: Sequence[Reader]) -> Membership:
+    if flags.host_index is None and flags.hosts not in (None, 1):
+        flags = dataclasses.replace(flags, host_index=kubernetes.pod_index(environment))
     if flags.hosts is not None or flags.host_index is not None:
         found = _by_hand(flags)
     else:
@@ -59,6 +68,8 @@ def described(environment: Mapping[str, str], readers: Sequence[Reader]) -> list
 
 def _first(environment: Mapping[str, str], readers: Sequence[Reader]) -> Membership:
     found = next(filter(None, (read(environment) for read in readers)), Membership())
+    if not found.launcher:
+        kubernetes.refuse_jobset_of_unknown_size(environment)
     for other in described(environment, readers) if found.alone else []:
         if not other.alone:
             raise ConfigError(

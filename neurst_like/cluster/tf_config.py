@@ -1,11 +1,13 @@
 """Reads `TF_CONFIG`, with which TFJob, Vertex AI and Ray Train describe a cluster."""
 
 import json
+import re
+import signal
 from collections.abc import Mapping
 
 from neurst_like.cluster.membership import Membership
 from neurst_like.cluster.topology import split_address
-from neurst_like.errors import ConfigError
+from neurst_like.errors import EXIT_STOPPED, ConfigError
 
 _FORM = '{"cluster": {"worker": ["host:port", ...]}, "task": {"type": "worker", "index": 0}}'
 
@@ -48,3 +50,13 @@ def read(environment: Mapping[str, str]) -> Membership | None:
         job=",".join(addresses),
         names=addresses,
     )
+
+
+def exit_status(environment: Mapping[str, str], status: int) -> int:
+    """`status`, except that a TFJob's pod that has saved and stopped exits as if by SIGTERM.
+
+    With `restartPolicy: ExitCode`, the operator starts a pod again only after a status of 128 or
+    more. A TFJob is known by its addresses, which are Kubernetes services.
+    """
+    is_tfjob = re.search(r"-\d+\.[\w-]+\.svc[.:]", environment.get("TF_CONFIG", ""))
+    return 128 + signal.SIGTERM if is_tfjob and status == EXIT_STOPPED else status

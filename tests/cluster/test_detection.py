@@ -8,6 +8,7 @@ import pytest
 from neurst_like.backends.launchers import ALL
 from neurst_like.cluster import sagemaker, slurm
 from neurst_like.cluster.launchers import ByHand, detect
+from neurst_like.cluster.tf_config import exit_status
 from neurst_like.errors import ConfigError
 from neurst_like.launch.hosts import plan
 from neurst_like.launch.job import Job
@@ -16,6 +17,10 @@ from neurst_like.launch.local import placement
 
 def tf_config(role, index, **cluster):
     return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})}
+
+
+def pod(name):
+    return {"HOSTNAME": name, "JOB_COMPLETION_INDEX": name.rpartition("-")[2]}
 
 
 # Each describes the second of three processes, and holds nothing that it could do without.
@@ -44,6 +49,17 @@ SRUN = {
     "SLURM_STEP_NODELIST": "n[01-02]",
 }
 VOLCANO = {"VC_TASK_INDEX": "1", "VC_WORKER_HOSTS": "j-worker-0.j,j-worker-1.j,j-worker-2.j"}
+TRAINER = {
+    "PET_NNODES": "3",
+    "PET_NODE_RANK": "1",
+    "PET_MASTER_ADDR": "j-node-0-0.j",
+    "PET_MASTER_PORT": "29500",
+}
+TRAINER_JAX = {
+    "JAX_NUM_PROCESSES": "3",
+    "JAX_PROCESS_ID": "1",
+    "JAX_COORDINATOR_ADDRESS": "j-node-0-0.j:29500",
+}
 SAGEMAKER = {"SM_HOSTS": '["algo-1", "algo-2", "algo-3"]', "SM_CURRENT_HOST": "algo-2"}
 BY_PRECEDENCE = [
     (HOROVODRUN, "horovodrun", "http://driver:4000", True),
@@ -52,6 +68,8 @@ BY_PRECEDENCE = [
     (HYDRA | {"MPI_LOCALNRANKS": "1"}, "mpi", "pmi", True),
     (TF_CONFIG, "tf_config", "a", False),
     (SRUN, "slurm", "n01", True),
+    (TRAINER, "kubeflow_trainer", "j-node-0-0.j", False),
+    (TRAINER_JAX, "kubeflow_trainer", "j-node-0-0.j", False),
     (VOLCANO, "volcano", "j-worker-0.j", False),
     (SAGEMAKER, "sagemaker", "algo-1", False),
 ]
@@ -83,7 +101,7 @@ def test_a_launcher_wins_over_those_that_it_can_run_inside(first):
     ("environment", "lacking"),
     [
         (environment, name)
-        for environment in (HOROVODRUN, DMLC, OPEN_MPI, HYDRA, SRUN, VOLCANO, SAGEMAKER)
+        for environment in (HOROVODRUN, DMLC, OPEN_MPI, HYDRA, SRUN, TRAINER, VOLCANO, SAGEMAKER)
         for name in environment
     ],
 )
@@ -115,6 +133,9 @@ def test_a_half_set_environment_is_an_error(environment, lacking, how):
         (VOLCANO | {"VC_PS_HOSTS": "j-ps-0.j", "HOSTNAME": "x"}, "no task lists this pod"),
         (SAGEMAKER | {"SM_CURRENT_HOST": "algo-9"}, "not one of SM_HOSTS"),
         (SAGEMAKER | {"SM_HOSTS": "algo-1,algo-2"}, "not a JSON list"),
+        (TRAINER | {"TORCHELASTIC_RUN_ID": "none"}, "torchrun started this process"),
+        (pod("j-workers-0-1"), "JobSet, which would each train alone"),
+        (pod("j-workers-1-0"), "JobSet, which would each train alone"),
         (SRUN | tf_config("worker", 0, worker=["a:1"]), "would each train alone"),
     ],
 )
@@ -145,10 +166,33 @@ def test_flags_can_move_the_coordinator_and_the_interface_of_a_detected_launcher
     assert (place.directory, place.interface) == ("", "ib0")
 
 
-@pytest.mark.parametrize("step", [{}, {"SLURM_STEP_ID": "4294967290"}])
+@pytest.mark.parametrize("step", ["", "4294967290", "-5", "-6"])
 def test_a_batch_script_or_sallocs_shell_is_no_cluster(step):
-    shell = {"SLURM_JOB_ID": "12", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", **step}
-    assert not found(shell).launcher
+    shell = {"SLURM_JOB_ID": "12", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
+    assert not found(shell | {"SLURM_STEP_ID": step, "SLURM_STEPID": step}).launcher
+
+
+def test_a_jobsets_pod_knows_its_index_and_is_told_the_rest():
+    place = found(pod("j-workers-0-2"), hosts=3, coordinator="j-workers-0-0.j:7700")
+    assert (place.index, place.hosts, place.coordinator) == (2, 3, "j-workers-0-0.j")
+    assert found(pod("j-workers-0-2"), hosts=1).alone
+    assert found(pod("j-node-0-1") | TRAINER).hosts == 3
+    with pytest.raises(ConfigError, match="Add --host_index"):  # Each of its Jobs has a pod 0.
+        found(pod("j-workers-1-0"), hosts=3, coordinator="j-workers-0-0.j:7700")
+
+
+@pytest.mark.parametrize("name", ["j-workers-0-0", "my-sweep-3", "my-cron-29120400-3"])
+def test_a_lone_pod_or_one_of_a_plain_indexed_job_trains_by_itself(name):
+    assert found(pod(name)).alone
+
+
+@pytest.mark.parametrize(
+    ("address", "stopped"),
+    [("j-worker-0.ns.svc:2222", 143), ("j-worker-0.ns.svc.cluster.local:2222", 143), ("a:1", 75)],
+)
+def test_a_tfjobs_pod_that_has_saved_exits_with_a_status_that_is_retried(address, stopped):
+    environment = tf_config("worker", 0, worker=[address])
+    assert [exit_status(environment, status) for status in (75, 0, 1, 2)] == [stopped, 0, 1, 2]
 
 
 def test_the_pmi_variables_of_srun_do_not_make_it_mpiexec():
