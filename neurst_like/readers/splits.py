@@ -75,11 +75,13 @@ def table_splits(files: Sequence[File], split: str) -> list[File]:
 def _files_of(
     files: Sequence[File], split: str, split_of_name: Callable[[str], str | None]
 ) -> list[File]:
-    """Files that all name one split, as a lone file does, are for training."""
+    """A lone file is for training, and so is a set such as `blood_test_1`, `blood_test_2`."""
     # From the folder that they share, since a list may name `train/a.csv` and `test/a.csv`.
-    shared = os.path.commonprefix([file.path for file in files]).rfind("/") + 1
+    paths = [file.path for file in files]
+    shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (commonpath spoils URLs)
     named = {file: split_of_name(file.path[shared:]) for file in files}
-    alike = len(set(named.values())) == 1
+    shards = len(files) > 1 and all(split_in("".join(words(f.name)[:1])) for f in files)
+    alike = len(set(named.values())) == 1 and not shards
     return select(files, split, lambda file: None if alike else named[file], lambda file: file.path)
 
 

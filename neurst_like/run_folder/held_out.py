@@ -56,8 +56,8 @@ def require_unseen_by(warm_start: str, said: Sequence[Summary]) -> None:
         then = [_count(line) for line in recorded if line.startswith(f"Read {summary.path}: ")]
         if then and now not in then:
             raise ConfigError(
-                f"{warm_start} was trained on {summary.path} when that had {then[0]:,} examples. It "
-                f"now has {now:,}, so those held out for validation would include some that the "
+                f"{warm_start} was trained on {summary.path} when that had {then[0]:,} examples. "
+                f"It now has {now:,}, so those held out for validation would include some that the "
                 "model has seen. Give a validation set of its own, such as val.csv, or hold "
                 "nothing out, with a `validation_fraction` of 0."
             )

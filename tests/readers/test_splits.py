@@ -33,6 +33,7 @@ def test_held_out_texts_are_known_by_name_though_none_says_train(parts):
         [["train/a.csv"], [], ["test/a.csv"]],
         [["split=train/part-0"], [], ["split=test/part-0"]],
         [["env=prod/part-0", "env=test/part-0"], [], []],
+        [[], [], ["test-0.parquet", "test-1.parquet"]],
         [["blood_test_1.csv", "blood_test_2.csv"], [], []],
     ],
 )
