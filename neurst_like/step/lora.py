@@ -1,6 +1,7 @@
 """LoRA: a frozen model, with two small trained factors beside some of its kernels."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import keras
@@ -8,6 +9,8 @@ import keras
 from neurst_like import private
 from neurst_like.errors import ConfigError, require_positive
 from neurst_like.step.patterns import freeze_as_base, matching
+
+_HARMLESS_RANK = 256  # Up to this, a rank that is too large for small layers wastes little.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +68,12 @@ class LoRA:
                 raise ConfigError(
                     f"{layer.path} has LoRA already. Leave out `lora`, or build the model anew."
                 )
+        usable = max(map(_full_rank, chosen))
+        if self.rank > max(usable, _HARMLESS_RANK):
+            raise ConfigError(
+                f"LoRA.rank = {self.rank:,} is more than any adapted layer can use: the largest "
+                f"has a rank of {usable:,}. Lower it."
+            )
         return chosen
 
 
@@ -87,6 +96,12 @@ def add_factors(layer: keras.Layer, rank: int, alpha: float) -> None:
     for weight in layer.weights:
         if id(weight) not in before:
             weight.trainable = True
+
+
+def _full_rank(layer: keras.Layer) -> int:
+    """The rank of the layer's kernel or table as a matrix, beyond which factors add nothing."""
+    *rows, columns = layer.weights[0].shape
+    return min(math.prod(rows), columns)
 
 
 def _bases(model: keras.Model, adapted: Sequence[keras.Layer]) -> list[keras.Model]:

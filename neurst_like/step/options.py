@@ -7,6 +7,7 @@ from neurst_like.step.lora import LoRA
 from neurst_like.step.pruning import Pruning
 from neurst_like.step.reducers.compression import Compression
 
+_MOST_MICRO_BATCHES = 1 << 16  # A step's input is held in memory, one array a micro-batch.
 _SWITCHES = (
     "exact",
     "recompute",
@@ -42,6 +43,7 @@ class StepOptions:
         require_positive(
             True, micro_batch_size=self.micro_batch_size, update_cycle=self.update_cycle
         )
+        _require_few(self.update_cycle or 1, f"update_cycle = {self.update_cycle}")
         require_positive(False, clip_norm=self.clip_norm, clip_value=self.clip_value)
         require_positive(False, bucket_megabytes=self.bucket_megabytes or 0)
         require_kind("lora", self.lora, LoRA)
@@ -80,3 +82,17 @@ class StepOptions:
                 "exact = True needs micro_batch_size (or update_cycle). By default there is one "
                 "micro-batch a replica, so the replica count would change the result."
             )
+
+    def check_batch_size(self, batch_size: int) -> None:
+        """Refuses a global batch that `micro_batch_size` would cut into too many micro-batches."""
+        if size := self.micro_batch_size:
+            cause = f"micro_batch_size = {size} with a global batch of {batch_size:,}"
+            _require_few(-(-batch_size // size), cause)
+
+
+def _require_few(micro_batches: int, cause: str) -> None:
+    if micro_batches > _MOST_MICRO_BATCHES:
+        raise ConfigError(
+            f"{cause} makes {micro_batches:,} micro-batches a step, and the limit is "
+            f"{_MOST_MICRO_BATCHES:,}. Use larger micro-batches, or a smaller global batch."
+        )

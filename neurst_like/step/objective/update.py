@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from neurst_like import private
@@ -121,6 +122,11 @@ def build_optimizer(
             "An optimizer's gradient_accumulation_steps would average means of unequal "
             "weight. Raise the global batch and set micro_batch_size or update_cycle instead."
         )
+    for updater in private.held_by(optimizer) or [optimizer]:
+        with private.outside_strategy():
+            rate = tf.convert_to_tensor(updater.learning_rate).numpy()
+        if not (np.isfinite(rate) & (rate >= 0)).all():
+            raise ConfigError(f"The learning rate must be finite and not negative, not {rate}.")
     shards = options.shard_optimizer and backend.size > 1
     if sharding_of(optimizer):
         if not shards:
