@@ -29,7 +29,7 @@ def in_worker(backend: Any, observer: Observer, params: list[str], model_dir: st
     save = CheckpointManager.save
 
     def timed_save(manager: CheckpointManager, *arguments: Any) -> None:
-        backend.exchange(b"")  # Both ranks start together, or the pause would include their gap.
+        backend.barrier()  # Both ranks start together, or the pause would include their gap.
         started = time.perf_counter()
         save(manager, *arguments)
         pauses.append(time.perf_counter() - started)

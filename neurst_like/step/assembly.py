@@ -58,7 +58,7 @@ class Assembler:
         self._unseeded: set[str] = set()
         sizes = [[_most_ids(sample), rows_of(sample)]]
         if count is None:  # Each rank may have been given a sample of its own.
-            sizes = backend.gather(sizes[0])
+            sizes = backend.peers.all_gather_object(sizes[0])
         self._ids, self._usual_size = np.max(sizes, axis=0).tolist()
         self._shares_gradients = not options.compression or options.compression.shares_gradients
 

@@ -56,7 +56,7 @@ def explain(
                         seen + row for row, _ in zip(found, range(_MOST_EXAMPLES), strict=False)
                     ]
                 seen += rows_of(batch)
-    everyone = backend.gather([causes[:1], rows, seen])
+    everyone = backend.peers.all_gather_object([causes[:1], rows, seen])
     starts = np.cumsum([0, *(size for _, _, size in everyone)]).tolist()
     rows = [
         start + row for start, (_, own, _) in zip(starts, everyone, strict=False) for row in own

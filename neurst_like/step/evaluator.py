@@ -127,7 +127,9 @@ class Evaluator:
     def finish(self, mine: Scores) -> Logs:
         """A collective: combines this process's scores with every other's."""
         format, sums, others = self._format, Total(self._format.layout.size), []
-        for dumped, theirs in self._backend.gather([mine.sums.dump(), mine.others]):
+        for dumped, theirs in self._backend.peers.all_gather_object(
+            [mine.sums.dump(), mine.others]
+        ):
             sums.merge(dumped)
             others += theirs
         in_order = format.empty()

@@ -167,7 +167,10 @@ class Judge:
 
     def agreed(self, rules: Sequence[Merge]) -> list[Merge]:
         """A collective: the chief's rules, since each rank may have other examples or weights."""
-        return [Merge(name) for name in self._backend.gather([str(rule) for rule in rules])[0]]
+        return [
+            Merge(name)
+            for name in self._backend.peers.all_gather_object([str(rule) for rule in rules])[0]
+        ]
 
     def accept(self, finding: Finding, subject: str) -> Merge:
         if not finding.holds and self.splits_batches:

@@ -67,7 +67,7 @@ def require_room(
     on_cpu = not tf.config.get_visible_devices("GPU")
     # Without the pages that it shares, a process's memory can be added to the others'.
     used = psutil.Process().memory_full_info().uss
-    everyone = backend.all_gather_object((used, memory.limits() * on_cpu, optimizer.built))
+    everyone = backend.peers.all_gather_object((used, memory.limits() * on_cpu, optimizer.built))
     if any(built for *_, built in everyone):
         return
     users = collections.defaultdict(list)

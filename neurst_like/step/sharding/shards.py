@@ -73,7 +73,7 @@ class Shards:
         for wanted in self.in_pieces(range(matrix_shape(self.shape)[0])):
             pairs = zip(mine, self.local_rows, strict=True)
             own = [values[places(common(rows, wanted), rows)] for values, rows in pairs]
-            parts = [part for each in self.backend.all_gather_object(own) for part in each]
+            parts = [part for each in self.backend.peers.all_gather_object(own) for part in each]
             piece = np.empty((len(wanted), self.width), self.dtype)
             for rows, part in zip(self.rows, parts, strict=True):
                 piece[places(common(rows, wanted), wanted)] = part

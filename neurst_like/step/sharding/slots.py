@@ -54,7 +54,7 @@ class Slots:
         ours = set(map(id, self.variables))  # Put in an order that is the same on every rank.
         self.variables = [v for each in updaters for v in each.variables if id(v) in ours]
         # The optimizer had been used, or its `build` gave slots values. Those of the chief count.
-        filled = backend.broadcast_object([self._is_filled(slot) for slot in self.variables])
+        filled = backend.peers.broadcast_object([self._is_filled(slot) for slot in self.variables])
         for slot, on_chief in zip(self.variables, filled, strict=True):
             if on_chief and backend.topology.processes > 1:
                 with self._refillable([slot]):

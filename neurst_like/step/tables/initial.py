@@ -55,7 +55,7 @@ def blocks_of(initializer: Any, variable: keras.Variable, backend: Backend) -> R
         name: str, sampler: Any, rows: range, _: Any, key: Any, counter: Any, **rest: Any
     ) -> tf.Tensor:
         if not seed:
-            seed.extend(backend.broadcast_object([key.numpy(), counter.numpy()]))
+            seed.extend(backend.peers.broadcast_object([key.numpy(), counter.numpy()]))
         values = rows.start * shape[1]
         counts = values // (2 if dtype == "float64" else 4)
         counts = values * _COUNTS_A_TRUNCATED_VALUE if name == _TRUNCATED else counts

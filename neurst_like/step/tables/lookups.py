@@ -151,14 +151,14 @@ class Lookups(StepHook):
                 arrays = self._spec.unpack(block, tf.constant(number))
                 ids = self._ids_of(inputs, arrays, block.keys[number])
                 faults += map(layers.out_of_range, self._calls, [own.numpy() for own in ids])
-        for found in self._backend.all_gather_object([f for f in faults if f][:1]):
+        for found in self._backend.peers.all_gather_object([f for f in faults if f][:1]):
             if found:
                 raise ConfigError(f"Step {step} was not taken. {found[0]}")
 
     def _answer_slower_ranks(self) -> None:
         """A callback may still be reading rows, and the step's own collectives can't answer it."""
         if self._forward.server:
-            self._backend.peers.exchange(b"", CollectiveKind.FIT)
+            self._backend.peers.barrier(CollectiveKind.FIT)
 
     def _contribute(self, inputs: Tensors, arrays: Tensors, key: tf.Tensor) -> Values:
         own, count = len(inputs) - len(self.specs), len(self._calls)

@@ -89,7 +89,7 @@ class SplitStorage:
         """A collective: takes the values of the chief's `array`."""
         backend = self._backend
         self.write(
-            lambda start, end: backend.broadcast_object(
+            lambda start, end: backend.peers.broadcast_object(
                 np.asarray(array[start:end]) if backend.is_chief else None
             )
         )
@@ -110,7 +110,7 @@ class SplitStorage:
             checksums.append(zlib.crc32(block.view(np.uint8).data))
             return block
 
-        peers.exchange(b"", CollectiveKind.ASSIGN)  # Another rank may still be reading these rows.
+        peers.barrier(CollectiveKind.ASSIGN)  # Another rank may still be reading these rows.
         self.write(read)
         if any(x != checksums for x in peers.all_gather_object(checksums, CollectiveKind.ASSIGN)):
             raise ConfigError(
@@ -191,18 +191,18 @@ def load_on_chief(
     """A collective: calls `assign` on the chief. What it gives a split variable reaches all."""
     storages = list(filter(None, map(of, variables)))
     if not backend.is_chief:
-        while storages and (index := backend.broadcast_object(None)) is not None:
+        while storages and (index := backend.peers.broadcast_object(None)) is not None:
             storages[index].write_chiefs(None)
         return
     try:
         for index, storage in enumerate(storages):
-            storage.announce = functools.partial(backend.broadcast_object, index)
+            storage.announce = functools.partial(backend.peers.broadcast_object, index)
         assign()
     finally:
         for storage in storages:
             storage.announce = None
     if storages:
-        backend.broadcast_object(None)
+        backend.peers.broadcast_object(None)
 
 
 def _split(variable: keras.Variable, backend: Backend) -> SplitStorage:

@@ -194,7 +194,7 @@ def trained(recipe, backend, folder, **settings):
     spy, settings = Spy(), {"shard_optimizer": True, "train_steps": 4, **own, **settings}
     result = Problem(net, DATA, optimizer).train(folder, callbacks=[spy], **settings)
     saved = format.read(folder / f"checkpoints/{result.step}").arrays
-    backend.exchange(b"")
+    backend.barrier()
     return {
         "hash": result.weights_sha256,
         "weights": result.model.get_weights(),
@@ -296,7 +296,7 @@ def fit(backend, folder):
 
     with pytest.raises(InterruptedError):
         run(wrapped(), Interrupt())
-    backend.exchange(b"")
+    backend.barrier()
     run(model := wrapped())
     path = folder / f"{backend.rank}.keras"
     with warnings.catch_warnings(record=True) as caught:
