@@ -8,8 +8,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from neurst_like.api.source import Source
+from neurst_like.readers.indexed import Indexed, summaries_of
+
 Outputs = dict[str, tf.Tensor]
 Columns = dict[str, Any]
+
+CUT = "cut"
+"""The column that says whether a row's text was too long for the model, which saw its start."""
+
+TEXT = tf.TensorSpec([None], tf.string, "text")
 
 
 def traced(function: Callable[[Any], Outputs], spec: Any) -> Any:
@@ -33,6 +41,23 @@ def _columns(outputs: Mapping[str, tf.Tensor]) -> Columns:
         name: decoded(part.numpy()).tolist() if part.dtype == tf.string else part.numpy()
         for name, part in outputs.items()
     }
+
+
+def with_cut_marks(tokens: Source, is_cut: Callable[[], np.ndarray]) -> Source:
+    """A split whose text was cut as it was read. `predict --split` puts the marks in its rows."""
+    return Indexed(
+        len(tokens),
+        tokens.read,
+        tokens.fingerprint(),
+        tokens.lengths,
+        summaries=summaries_of(tokens),
+        places=lambda: {CUT: is_cut()},
+    )
+
+
+def unmarked(columns: Columns) -> Columns:
+    """For a batch of `with_cut_marks`, whose rows no longer show that they were cut."""
+    return {name: column for name, column in columns.items() if name != CUT}
 
 
 def classified(logits: tf.Tensor, classes: Sequence[str]) -> Outputs:

@@ -17,6 +17,11 @@ _CODE_POINTS = sys.maxunicode + 1
 _COMBINING_CLASSES = 256
 
 
+def as_read(strings: tf.Tensor) -> tf.Tensor:
+    """As the readers of text give a line or a cell: in form NFC, and with no spaces round it."""
+    return normalized(tf.strings.regex_replace(stripped(valid(strings)), "\r\n", "\n"), "NFC")
+
+
 def valid(strings: tf.Tensor) -> tf.Tensor:
     """`strings`, or an error when the graph runs if one is not UTF-8."""
     wrong = tf.not_equal(tf.strings.unicode_transcode(strings, "UTF-8", "UTF-8"), strings)

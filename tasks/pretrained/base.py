@@ -19,7 +19,8 @@ from neurst_like.readers.indexed import Indexed, LookUp, summaries_of
 from neurst_like.readers.store import key_of
 from neurst_like.readers.tables.columns import SUFFIXES
 from neurst_like.readers.text.columns import read_text_columns
-from neurst_like.tasks.inference import Outputs, traced
+from neurst_like.tasks import unicode
+from neurst_like.tasks.inference import TEXT, Outputs, traced, with_cut_marks
 from neurst_like.tasks.pretrained.presets import from_preset
 from neurst_like.tasks.pretrained.tokenizer import Tokenizer
 from neurst_like.tasks.settings import require_counts, require_fractions
@@ -67,14 +68,25 @@ class PretrainedTask(Task):
         return model
 
     def sequences(
-        self, text: Source, split: str, look_up: LookUp, lengths: np.ndarray, *key: str
+        self,
+        text: Source,
+        split: str,
+        look_up: LookUp,
+        lengths: np.ndarray,
+        given: np.ndarray,
+        *key: str,
     ) -> Source:
-        """The source of `text`'s tokens. `lengths` are those before `look_up` has cut them."""
+        """The source of `text`'s tokens.
+
+        `lengths` are those before `look_up` has cut them, and `given` is how much of each a
+        prediction starts from.
+        """
         if count := np.count_nonzero(lengths > self.max_length):
             setting = f"{type(self).__name__}.max_length = {self.max_length}"
             _log.warning("%d texts of the %s set are over %s, and are cut.", count, split, setting)
         fingerprint, cut = key_of(*key, self.max_length), lengths.clip(max=self.max_length)
-        return Indexed(len(text), look_up, fingerprint, cut, summaries=summaries_of(text))
+        tokens = Indexed(len(text), look_up, fingerprint, cut, summaries=summaries_of(text))
+        return with_cut_marks(tokens, lambda: given > self.max_length)
 
     def raw_inputs(self, path: str, column: str) -> Source:
         """A table's `column`, or else the lines of text files."""
@@ -85,8 +97,8 @@ class PretrainedTask(Task):
         return table
 
     def on_text(self, function: Callable[[tf.Tensor], Outputs]) -> Any:
-        """What `serving` returns, for a `function` of strings."""
-        serve = traced(function, tf.TensorSpec([None], tf.string, "text"))
+        """What `serving` returns, for a `function` of strings as the readers give them."""
+        serve = traced(lambda text: function(unicode.as_read(text)), TEXT)
         serve.resources = self.tokenizer.resources
         return serve
 

@@ -13,12 +13,13 @@ from neurst_like.api.source import Batch, Source
 from neurst_like.errors import ConfigError
 from neurst_like.readers import read_text, splits
 from neurst_like.readers.files import Locations, find
+from neurst_like.readers.indexed import Indexed, summaries_of
 from neurst_like.readers.listings import TextTable
 from neurst_like.readers.tables.cells import column_name
 from neurst_like.readers.tables.columns import table_files
 from neurst_like.readers.text.columns import read_text_columns
 from neurst_like.tasks.common import json_asset, json_bytes, split_of
-from neurst_like.tasks.inference import Columns, Outputs, Predictor, traced
+from neurst_like.tasks.inference import CUT, Columns, Outputs, Predictor, traced, unmarked
 from neurst_like.tasks.pretrained.base import PretrainedTask, is_table
 from neurst_like.tasks.pretrained.presets import keras_hub
 from neurst_like.tasks.pretrained.tokenizer import between, padded
@@ -101,7 +102,8 @@ class CausalLMTask(PretrainedTask):
             return tuple(padded([row[: self.max_length] for row in side]) for side in (ids, roles))
 
         lengths = np.sum([part.lengths for part in parts], 0) + len(tokenizer.start + tokenizer.end)
-        return self.sequences(text, split, look_up, lengths, *(p.fingerprint for p in parts))
+        given, key = parts[0].lengths + len(tokenizer.start), [part.fingerprint for part in parts]
+        return self.sequences(text, split, look_up, lengths, given, *key)
 
     def prepare(self, batch: Any, seed: Any, training: bool) -> tuple[Any, Any, Any]:
         ids, roles = batch
@@ -120,13 +122,17 @@ class CausalLMTask(PretrainedTask):
         text, in_table, start = self.raw_inputs(path, column), is_table(path), self.tokenizer.start
         prompts = self.tokenizer.encoded(text, column if in_table else None, self._suffix)
 
+        most = self.max_length + 1  # So that `_generate` sees which prompts are too long.
+
         def look_up(rows: np.ndarray) -> Batch:
-            ids = [(start + prompt)[: self.max_length] for prompt in prompts.read(rows)]
+            ids = [(start + prompt)[:most] for prompt in prompts.read(rows)]
             places = {"row": text.read(rows)["row"]} if in_table else {}
             return {"ids": padded(ids), "length": np.array(list(map(len, ids))), **places}
 
-        lengths = prompts.lengths + len(start)
-        return self.sequences(text, "input", look_up, lengths, prompts.fingerprint)
+        lengths = (prompts.lengths + len(start)).clip(max=most)
+        return Indexed(
+            len(text), look_up, prompts.fingerprint, lengths, summaries=summaries_of(text)
+        )
 
     def predict(self, model: keras.Model, batch: Any) -> Columns:
         if isinstance(batch, dict):
@@ -134,8 +140,10 @@ class CausalLMTask(PretrainedTask):
             places = {"row": batch["row"]} if "row" in batch else {}
             return places | self._on_tokens(model, prompts)
         ids, roles = batch
-        lengths = (roles == _GIVEN).sum(1) if self.has_prompts else (roles > 0).sum(1) - 1
-        return self._on_tokens(model, tf.RaggedTensor.from_tensor(ids, lengths))
+        lengths = (roles == _GIVEN if self.has_prompts else roles > 0).sum(1)
+        if not self.has_prompts:  # Less the end mark, which a text that was cut has lost.
+            lengths -= ids[np.arange(len(ids)), lengths - 1] == self.tokenizer.end[0]
+        return unmarked(self._on_tokens(model, tf.RaggedTensor.from_tensor(ids, lengths)))
 
     def serving(self, model: keras.Model) -> Any:
         def generate(text: tf.Tensor) -> Outputs:
@@ -165,7 +173,7 @@ class CausalLMTask(PretrainedTask):
 
     def _generate(self, model: keras.Model, prompts: tf.RaggedTensor) -> Outputs:
         """Greedy, with a limit for each prompt, so that its neighbours don't change its result."""
-        prompts = prompts[:, : self.max_length]
+        cut, prompts = prompts.row_lengths() > self.max_length, prompts[:, : self.max_length]
         starts = tf.cast(prompts.row_lengths(), tf.int32)[:, tf.newaxis]
         limits = tf.minimum(starts + self._new_tokens, self.max_length)
         places = tf.range(tf.reduce_max(limits))
@@ -176,7 +184,11 @@ class CausalLMTask(PretrainedTask):
         is_new = (places >= starts) & (places < limits)
         ends = tf.cast(is_new & tf.equal(ids, self.tokenizer.end[0]), tf.int32)
         kept = is_new & tf.equal(tf.cumsum(ends, 1), 0)
-        return {"generation": self.tokenizer.decode(tf.ragged.boolean_mask(ids, kept))}
+        return {
+            "generation": self.tokenizer.decode(tf.ragged.boolean_mask(ids, kept)),
+            "at_limit": tf.equal(tf.reduce_sum(ends, 1), 0),
+            CUT: cut,
+        }
 
 
 class Perplexity(keras.metrics.Mean):

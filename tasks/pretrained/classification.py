@@ -15,7 +15,7 @@ from neurst_like.errors import ConfigError
 from neurst_like.readers.files import Locations
 from neurst_like.readers.text.columns import TextSource, read_text_columns
 from neurst_like.tasks.common import json_asset, json_bytes, split_of
-from neurst_like.tasks.inference import Columns, Outputs, Predictor, classified, traced
+from neurst_like.tasks.inference import CUT, Columns, Outputs, Predictor, classified, traced
 from neurst_like.tasks.pretrained.base import PretrainedTask
 from neurst_like.tasks.pretrained.tokenizer import between, padded
 
@@ -35,7 +35,7 @@ class TextClassificationTask(PretrainedTask):
         backbone: A KerasHub preset, an `hf://` name or a folder.
         text: The column of text.
         label: The column of labels. By default, the only other one, or one with a usual name.
-        max_length: In tokens. Longer texts are cut.
+        max_length: In tokens. Longer texts are cut and marked.
         validation_fraction: The share to hold out, if there is no validation table.
         merge_spellings: Whether labels that differ only in case or spacing are one class.
         encoding: Of the files, if it can't be detected.
@@ -103,7 +103,7 @@ class TextClassificationTask(PretrainedTask):
             return x, table.read(rows)["label"]
 
         lengths = texts.lengths + len(start + end)
-        return self.sequences(table, split, look_up, lengths, texts.fingerprint)
+        return self.sequences(table, split, look_up, lengths, lengths, texts.fingerprint)
 
     def prepare(self, batch: Any, seed: Any, training: bool) -> tuple[Any, Any, Any]:
         x, y = batch
@@ -132,9 +132,10 @@ class TextClassificationTask(PretrainedTask):
         tokenizer = self.tokenizer
 
         def classify(text: tf.Tensor) -> Outputs:
-            ids = between(tokenizer.start, tokenizer.encode(text)[:, : self._room], tokenizer.end)
+            whole = tokenizer.encode(text)
+            ids = between(tokenizer.start, whole[:, : self._room], tokenizer.end)
             x = {"token_ids": ids.to_tensor(), "padding_mask": tf.ones_like(ids).to_tensor()}
-            return self._outputs(model, x)
+            return self._outputs(model, x) | {CUT: whole.row_lengths() > self._room}
 
         return self.on_text(classify)
 

@@ -1,4 +1,4 @@
-"""Log-mel features. Training and an export both get them from `LogMel.__call__`."""
+"""Log-mel features. Training and an export both get them from `LogMel.of_recording`."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ FRAMES_A_SECOND = 100
 _WINDOW_SECONDS = 0.025
 _FLOOR = 1e-8  # 80 dB below a recording's peak. All that is quieter counts as the same silence.
 _FILES_AT_ONCE = 32
-_PASSBAND = 0.91  # The share of the spectrum that the reader's resampler leaves untouched.
+_PASSBAND = 0.91  # The share of the spectrum that resampling leaves untouched, as in soxr.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,20 +40,29 @@ class LogMel:
         logs /= tf.maximum(tf.math.reduce_std(logs), 1.0)
         return tf.cast(tf.cast(logs, tf.float16), tf.float32)  # As the cache holds them.
 
+    def of_recording(self, samples: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+        """The same for samples at any rate."""
+        wanted = self.sample_rate
+        return self(
+            tf.cond(rate == wanted, lambda: samples, lambda: _resampled(samples, rate, wanted))
+        )
+
     def of_source(self, audio: AudioSource) -> Indexed:
         """Gives `features` and each row's number of `frames`. They are cached."""
 
         def blobs() -> Iterator[bytes]:
-            compute = tf.function(self.__call__, [tf.TensorSpec([None])], autograph=False)
+            specs = [tf.TensorSpec([None]), tf.TensorSpec([], tf.int32)]
+            compute = tf.function(self.of_recording, specs, autograph=False)
             for rows in in_order(len(audio), _FILES_AT_ONCE):
-                for samples, length in zip(audio.read(rows)[0], audio.lengths[rows], strict=True):
-                    yield compute(samples[:length]).numpy().astype(np.float16).tobytes()
+                # Not the reader's resampled sound: an export has no soxr to do the same with.
+                for samples, rate in audio.recordings(rows):
+                    yield compute(samples, np.int32(rate)).numpy().astype(np.float16).tobytes()
 
         def build(folder: Path) -> None:
             Blobs.write(folder / "features", blobs())
 
         key = key_of(audio.fingerprint(), self)
-        stored = Blobs(cached("log-mel", key_of(key, tf.__version__), build)[0] / "features")
+        stored = Blobs(cached("mel-features", key_of(key, tf.__version__), build)[0] / "features")
         frames = (stored.sizes() // (2 * self.mels)).astype(np.int32)
 
         def look_up(rows: np.ndarray) -> Batch:
@@ -74,11 +83,7 @@ class LogMel:
             limit = f"A recording must have sound, and last at most {max_seconds:g} s. Seconds:"
             check = tf.debugging.Assert((seconds > 0) & (seconds <= max_seconds), [limit, seconds])
             with tf.control_dependencies([check]):
-                samples = tf.reduce_mean(channels, axis=1)
-            wanted = self.sample_rate
-            return self(
-                tf.cond(rate == wanted, lambda: samples, lambda: _resampled(samples, rate, wanted))
-            )
+                return self.of_recording(tf.reduce_mean(channels, axis=1), rate)
 
         spec = tf.RaggedTensorSpec([None, self.mels], tf.float32, ragged_rank=0)
         ragged = tf.map_fn(features, files, fn_output_signature=spec)

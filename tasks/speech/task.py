@@ -30,6 +30,7 @@ from neurst_like.tasks.speech.model import (
 )
 from neurst_like.tasks.text.base import TextTask
 from neurst_like.tasks.text.beam_search import beam_search
+from neurst_like.tasks.text.bleu import bleu
 from neurst_like.tasks.text.decoding import CachedDecoder
 from neurst_like.tasks.text.tokenizer import END, START
 from neurst_like.tasks.text.transformer import Builder, Transformer
@@ -177,7 +178,7 @@ class SpeechTask(TextTask):
             most = _MOST_TOKENS_A_SECOND * x["frames"] // FRAMES_A_SECOND + 10
             limits = tf.minimum(most, self.max_length)
             found = beam_search(CachedDecoder(model, encode), x, limits, self._beam_size, 1.0)
-            return {"translation": self.pieces.decode(found.tokens), "score": found.scores}
+            return self.translations(found, limits)
 
         return translate
 
@@ -191,8 +192,7 @@ class SpeechTask(TextTask):
         references = text.read(np.arange(len(text))).tolist()
         if not self._translate:
             return ctc.error_rates(predictions["text"], references)
-        bleu = require("sacrebleu", "text").BLEU(force=True)
-        return {"bleu": bleu.corpus_score(list(predictions["translation"]), [references]).score}
+        return {"bleu": bleu(predictions["translation"], references)}
 
     def inputs(self, path: str) -> Source:
         audio = self._read_audio(path, None, labelled=False, audio_key=self._audio_key)

@@ -16,13 +16,16 @@ from neurst_like.api.task import Task
 from neurst_like.errors import ConfigError
 from neurst_like.readers import tokenize, train_vocabulary
 from neurst_like.readers.files import Locations
+from neurst_like.readers.indexed import in_order
 from neurst_like.tasks.common import asset, split_of
-from neurst_like.tasks.inference import Columns, Outputs, Predictor, traced
+from neurst_like.tasks.inference import Outputs, Predictor, traced, with_cut_marks
 from neurst_like.tasks.settings import require_counts, require_fractions, require_instance
+from neurst_like.tasks.text.beam_search import Found
 from neurst_like.tasks.text.tokenizer import Tokenizer
 from neurst_like.tasks.text.transformer import Transformer
 
 _ASSET = "sentencepiece.model"
+_ROWS_AT_ONCE = 4096
 
 _log = logging.getLogger(__name__)
 
@@ -70,12 +73,15 @@ class TextTask(Task):
     def pieces(self) -> Tokenizer:
         if (train := self.text("train")) is None:
             raise ConfigError(f"{self.path} has only validation or test text. Add a training set.")
-        return Tokenizer(train_vocabulary(train, self._vocabulary_size))
+        return Tokenizer(train_vocabulary(train, self._vocabulary_size, keep_characters=True))
 
     def fits(self, text: Source) -> np.ndarray:
         """Whether each example is within `max_length`."""
-        tokens = tokenize(text, self.pieces.model, max_length=self.max_length + 1, too_long="cut")
-        return np.asarray(tokens.lengths) <= self.max_length
+        return np.asarray(self.overlong(text).lengths) <= self.max_length
+
+    def overlong(self, text: Source) -> Source:
+        """`text` as ids, cut one token past `max_length`, so that a row shows if it is over."""
+        return tokenize(text, self.pieces.model, max_length=self.max_length + 1, too_long="cut")
 
     def tokens(self, text: Source, what: str, skip: bool = False) -> Source:
         """`text` as ids. What is over `max_length` is cut, or with `skip` left out."""
@@ -86,23 +92,31 @@ class TextTask(Task):
         if count:
             fate = "left out" if skip else "cut"
             _log.warning("%d lines of %s are over %s, and are %s.", count, what, setting, fate)
-        return tokenize(
+        tokens = tokenize(
             text, self.pieces.model, max_length=self.max_length, too_long="skip" if skip else "cut"
         )
+
+        def is_cut() -> np.ndarray:
+            """Of a pair, only the first side counts, since the model is given only that."""
+            if skip:
+                return np.zeros(len(tokens), bool)
+            batches = map(self.overlong(text).read, in_order(len(text), _ROWS_AT_ONCE))
+            lengths = [np.count_nonzero(tf.nest.flatten(batch)[0], 1) for batch in batches]
+            return np.concatenate(lengths) > self.max_length
+
+        return with_cut_marks(tokens, is_cut)
 
     def loss(self, y: Any, prediction: Any, weight: Any) -> tuple[tf.Tensor, tf.Tensor]:
         return summed_loss(self._loss, tf.one_hot(y, prediction.shape[-1]), prediction, weight)
 
-    def predict(self, model: keras.Model, batch: Any) -> Columns:
-        return self._predictor(model, batch[0] if isinstance(batch, tuple) else batch)
-
-    def on_text(self, model: keras.Model, masks: bool = False) -> Any:
-        outputs = self.outputs(model)
-
-        def serve(text: tf.Tensor) -> Outputs:
-            return outputs(self.pieces.encode(text, self.max_length, masks))
-
-        return traced(serve, tf.TensorSpec([None], tf.string, "text"))
+    def translations(self, found: Found, limits: tf.Tensor) -> Outputs:
+        """`at_limit` marks a translation that the search had to end. An empty line's limit is 1."""
+        lengths = tf.math.count_nonzero(found.tokens, 1, dtype=tf.int32)
+        return {
+            "translation": self.pieces.decode(found.tokens),
+            "score": found.scores,
+            "at_limit": (lengths >= limits) & (limits > 1),
+        }
 
     def assets(self) -> Mapping[str, bytes]:
         return {_ASSET: self.pieces.model}

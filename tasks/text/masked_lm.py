@@ -1,6 +1,6 @@
 """A small BERT: it learns to fill in the tokens that are hidden from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -10,21 +10,22 @@ from neurst_like.api.source import Source
 from neurst_like.errors import ConfigError
 from neurst_like.readers import read_text, splits
 from neurst_like.readers.files import Locations, find
-from neurst_like.tasks.inference import Columns, Outputs, Predictor
+from neurst_like.tasks.inference import TEXT, Columns, Outputs, Predictor, traced
 from neurst_like.tasks.settings import require_fractions
 from neurst_like.tasks.text.base import TextTask
-from neurst_like.tasks.text.tokenizer import MASK
+from neurst_like.tasks.text.tokenizer import END, MASK, Tokens, joined
 from neurst_like.tasks.text.transformer import Transformer, encoder_model, encoder_of
+from neurst_like.tasks.text.windows import states_of
 
 
 class MaskedLMTask(TextTask):
     """Cross-entropy and accuracy over the hidden tokens. Each line is an example.
 
     Args:
-        path: Text files. Where one is named `train`, the others' names give their splits.
+        path: Text files. Names such as `val.txt` and `test.txt` give their splits.
         transformer: The model's sizes.
         vocabulary_size: The most pieces in the vocabulary.
-        max_length: In tokens. Longer lines are cut.
+        max_length: In tokens. The data's longer lines are cut; new text is read in windows.
         mask_rate: The share of tokens to predict.
         validation_fraction: The share to hold out, if there are no validation files.
         encoding: Of the files, if it can't be detected.
@@ -76,29 +77,44 @@ class MaskedLMTask(TextTask):
     def metrics(self) -> Sequence[keras.Metric]:
         return [keras.metrics.SparseCategoricalAccuracy("accuracy")]
 
+    def update_metrics(
+        self, metrics: Sequence[keras.Metric], y: Any, prediction: Any, weight: Any
+    ) -> None:
+        # Flat, since Keras would average each row first, and so weigh a token by its row's width.
+        logits = tf.reshape(prediction, (-1, prediction.shape[-1]))
+        super().update_metrics(metrics, tf.reshape(y, [-1]), logits, tf.reshape(weight, [-1]))
+
     def outputs(self, model: keras.Model) -> Any:
-        encoder, embedding = encoder_of(model), model.get_layer("embedding")
+        fill = self._filling(model)
 
-        def fill(tokens: tf.Tensor) -> Outputs:
-            states = tf.cast(encoder(tokens, training=False), tf.float32)
-            logits = embedding(states, reverse=True)[:, :, MASK + 1 :]
-            guesses = tf.argmax(logits, -1, tf.int32) + MASK + 1
-            filled = tf.cast(tokens > 0, tf.float32)[:, :, tf.newaxis]
-            return {
-                "text": self.pieces.decode(tf.where(tf.equal(tokens, MASK), guesses, tokens)),
-                "embedding": tf.reduce_sum(states * filled, 1) / tf.reduce_sum(filled, 1),
-            }
+        def on_ids(padded: tf.Tensor) -> Outputs:
+            ids = tf.ragged.boolean_mask(padded, (padded > 0) & tf.not_equal(padded, END))
+            return fill(Tokens(ids, ids.with_values(self.pieces.texts(ids.values))))
 
-        return fill
+        return on_ids
 
     def inputs(self, path: str) -> Source:
         return read_text(path, encoding=self._encoding)
 
     def predict(self, model: keras.Model, batch: Any) -> Columns:
         # Lines from `inputs` are still text, since SentencePiece would spell `<mask>` out.
-        if batch.dtype == object:
-            return self._filler(model, batch)
-        return super().predict(model, batch)
+        return (self._filler if batch.dtype == object else self._predictor)(model, batch)
 
     def serving(self, model: keras.Model) -> Any:
-        return self.on_text(model, masks=True)
+        fill = self._filling(model)
+        return traced(lambda text: fill(self.pieces.encode(text, masks=True)), TEXT)
+
+    def _filling(self, model: keras.Model) -> Callable[[Tokens], Outputs]:
+        encoder, embedding = encoder_of(model), model.get_layer("embedding")
+
+        def fill(tokens: Tokens) -> Outputs:
+            ids, texts = tokens
+            states = states_of(lambda x: encoder(x, training=False), ids, self.max_length)
+            states = tf.cast(states, tf.float32)
+            masks = tf.where(tf.equal(ids.values, MASK))
+            logits = embedding(tf.gather_nd(states[:, :-1].values, masks), reverse=True)
+            guesses = self.pieces.texts(tf.argmax(logits[:, MASK + 1 :], -1) + MASK + 1)
+            texts = texts.with_values(tf.tensor_scatter_nd_update(texts.values, masks, guesses))
+            return {"text": joined(texts), "embedding": tf.reduce_mean(states, 1)}
+
+        return fill

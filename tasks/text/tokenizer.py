@@ -1,23 +1,31 @@
 """A SentencePiece BPE model in plain TensorFlow ops, so that an export takes and gives text."""
 
 import functools
-import unicodedata
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from neurst_like.errors import ConfigError
 from neurst_like.extras import require
+from neurst_like.readers.text.tokens import normal_forms
+from neurst_like.tasks import unicode
 from neurst_like.tasks.inference import Vocabulary
 
 PADDING, UNKNOWN, START, END, MASK = range(5)
 
 _SPACE = "\u2581"
 _MASK_CHARACTER = "\U0010fffd"  # A private-use character, which text won't hold.
-_NORMALISED_BELOW = 0x30000  # Normalisation changes no character above this.
+
+
+class Tokens(NamedTuple):
+    """Each line's tokens, with no end mark: their ids, and the text that each stands for."""
+
+    ids: tf.RaggedTensor
+    texts: tf.RaggedTensor
 
 
 class Tokenizer:
-    """Encodes and decodes as the library does, for a model from `train_vocabulary`."""
+    """Encodes and decodes as `tokenize` and the library do, for a model from `train_vocabulary`."""
 
     def __init__(self, model: bytes) -> None:
         self.model = model
@@ -30,8 +38,8 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self._pieces)
 
-    def encode(self, lines: tf.Tensor, max_length: int, masks: bool = False) -> tf.Tensor:
-        """Rows of ids, cut to `max_length` with the end mark. `masks` makes `<mask>` its id."""
+    def encode(self, lines: tf.Tensor, masks: bool = False) -> Tokens:
+        """`masks` makes `<mask>` one token."""
         lines = self._normalised(lines)
         if masks:
             lines = tf.strings.regex_replace(lines, f"{_SPACE}?<mask>", _MASK_CHARACTER)
@@ -39,44 +47,43 @@ class Tokenizer:
         vocabulary = Vocabulary([_MASK_CHARACTER, *self._pieces[MASK + 1 :]])
         pieces, rows = _merged(vocabulary, characters.values, characters.value_rowids())
         indices = vocabulary.find(pieces)
-        ids = tf.where(indices < 0, UNKNOWN, indices + MASK)
         # A run of unknown characters is one token.
-        kept = ~((indices < 0) & (tf.roll(indices, 1, 0) < 0))
-        ragged = tf.RaggedTensor.from_value_rowids(
-            ids[kept], rows[kept], characters.nrows(), validate=False
+        starts = ~((indices < 0) & (tf.roll(indices, 1, 0) < 0))
+        ids = tf.where(indices < 0, UNKNOWN, indices + MASK)[starts]
+        owners = tf.cumsum(tf.cast(starts, tf.int32)) - 1
+        texts = tf.strings.unsorted_segment_join(pieces, owners, tf.size(ids))
+        ids = tf.RaggedTensor.from_value_rowids(
+            ids, rows[starts], characters.nrows(), validate=False
         )
-        ids = tf.pad(ragged.to_tensor()[:, : max_length - 1], [(0, 0), (0, 1)])
-        return ids + tf.one_hot(tf.math.count_nonzero(ids, 1), tf.shape(ids)[1], END, 0)
+        return Tokens(ids, ids.with_values(texts))
 
     def decode(self, ids: tf.Tensor) -> tf.Tensor:
-        texts = ["", " \u2047 ", "", "", "", *self._pieces[MASK + 1 :]]
-        lines = tf.strings.reduce_join(tf.gather(tf.constant(texts), ids), axis=1)
-        return tf.strings.strip(tf.strings.regex_replace(lines, _SPACE, " "))
+        return joined(self.texts(ids))
+
+    def texts(self, ids: tf.Tensor) -> tf.Tensor:
+        """The text of each id's piece."""
+        return tf.gather(tf.constant(["", " \u2047 ", "", "", "", *self._pieces[MASK + 1 :]]), ids)
 
     def _normalised(self, lines: tf.Tensor) -> tf.Tensor:
-        # The readers compose accents (NFC). Here that matters only for letters with a piece.
-        letters = {unicodedata.normalize("NFD", x): x for x in self._pieces if len(x) == 1}
-        for parts in sorted(letters, key=len, reverse=True):
-            if len(parts) > 1:
-                lines = tf.strings.regex_replace(lines, rf"\Q{parts}\E", letters[parts])
-        characters = tf.strings.unicode_split(lines, "UTF-8", errors="replace")
-        indices = Vocabulary(list(self._normal_forms)).find(characters.values)
-        forms = tf.gather(tf.constant(["", *self._normal_forms.values()]), indices + 1)
-        characters = characters.with_values(tf.where(indices < 0, characters.values, forms))
-        lines = tf.strings.regex_replace(" " + tf.strings.reduce_join(characters, 1), " +$", "")
+        lines = unicode.replaced(unicode.as_read(lines), self._normal_forms)
+        lines = tf.strings.regex_replace(" " + unicode.normalized(lines, "NFC"), " +$", "")
         return tf.strings.regex_replace(lines, " +", _SPACE)
 
     @functools.cached_property
     def _normal_forms(self) -> dict[str, str]:
-        normalizer = require("sentencepiece", "text").SentencePieceNormalizer(
-            model_proto=self.model,
-            add_dummy_prefix=False,
-            escape_whitespaces=False,
-            remove_extra_whitespaces=False,
-        )
-        characters = [chr(i) for i in range(1, _NORMALISED_BELOW) if not 0xD800 <= i < 0xE000]
-        forms = zip(characters, normalizer.normalize(characters), strict=True)
-        return {character: form for character, form in forms if form != character}
+        return normal_forms(model_proto=self.model)
+
+
+def joined(texts: tf.Tensor | tf.RaggedTensor) -> tf.Tensor:
+    """Rows of pieces as lines."""
+    lines = tf.strings.reduce_join(texts, axis=1)
+    return tf.strings.strip(tf.strings.regex_replace(lines, _SPACE, " "))
+
+
+def with_end_marks(ids: tf.Tensor) -> tf.Tensor:
+    """Rows of ids that are padded with zeros, one place wider, with the end mark after each."""
+    ids = tf.pad(ids, [(0, 0), (0, 1)])
+    return ids + tf.one_hot(tf.math.count_nonzero(ids, 1), tf.shape(ids)[1], END, 0)
 
 
 def _merged(vocabulary: Vocabulary, symbols: tf.Tensor, rows: tf.Tensor) -> list[tf.Tensor]:

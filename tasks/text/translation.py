@@ -13,12 +13,13 @@ from neurst_like.errors import ConfigError
 from neurst_like.extras import require
 from neurst_like.readers import read_parallel_text, read_text, splits
 from neurst_like.readers.files import Locations, find
-from neurst_like.tasks.inference import Outputs
+from neurst_like.tasks.inference import CUT, TEXT, Columns, Outputs, traced, unmarked
 from neurst_like.tasks.settings import require_counts
 from neurst_like.tasks.text.base import TextTask
 from neurst_like.tasks.text.beam_search import beam_search
+from neurst_like.tasks.text.bleu import bleu
 from neurst_like.tasks.text.decoding import CachedDecoder
-from neurst_like.tasks.text.tokenizer import START
+from neurst_like.tasks.text.tokenizer import END, START, with_end_marks
 from neurst_like.tasks.text.transformer import Transformer, translation_model
 
 
@@ -31,7 +32,7 @@ class TranslationTask(TextTask):
         target_language: The extension of their translations.
         transformer: The model's sizes.
         vocabulary_size: The most pieces in the vocabulary, which both languages share.
-        max_length: In tokens. Longer training pairs are left out, and other text is cut.
+        max_length: In tokens. Longer training pairs are left out, and other text is cut and marked.
         label_smoothing: The share of each target that is spread over the vocabulary.
         beam_size: 1 is greedy.
         length_penalty: A translation's score is its log-probability / length ** this.
@@ -112,24 +113,36 @@ class TranslationTask(TextTask):
         decoder = CachedDecoder(model)
 
         def translate(source: tf.Tensor) -> Outputs:
+            cut = tf.math.count_nonzero(source, 1) > self.max_length
+            source = tf.where(tf.equal(source, END), 0, source)[:, :-1]
+            source = with_end_marks(source[:, : self.max_length - 1])
             lengths = tf.math.count_nonzero(source, 1, dtype=tf.int32)
             # An empty line is only its end mark, and so is its translation.
             limits = tf.where(lengths > 1, tf.minimum(2 * lengths + 10, self.max_length), 1)
             found = beam_search(decoder, source, limits, *self._search)
-            return {"translation": self.pieces.decode(found.tokens), "score": found.scores}
+            return self.translations(found, limits) | {CUT: cut}
 
         return translate
+
+    def predict(self, model: keras.Model, batch: Any) -> Columns:
+        if isinstance(batch, tuple):
+            return unmarked(self._predictor(model, batch[0]))
+        return self._predictor(model, batch)
 
     def score(self, split: str, predictions: Mapping[str, Sequence[Any]]) -> Mapping[str, float]:
         if (text := self.text(split)) is None:
             raise ConfigError(f"{self.path} has no {split} files to score against. Add them.")
         rows = np.flatnonzero(self.fits(text)) if split == "train" else np.arange(len(text))
-        references = text.read(rows)[1].tolist()
-        bleu = require("sacrebleu", "text").BLEU(force=True)
-        return {"bleu": bleu.corpus_score(list(predictions["translation"]), [references]).score}
+        return {"bleu": bleu(predictions["translation"], text.read(rows)[1].tolist())}
 
     def inputs(self, path: str) -> Source:
-        return self.tokens(read_text(path, encoding=self._encoding), path)
+        return self.overlong(read_text(path, encoding=self._encoding))
 
     def serving(self, model: keras.Model) -> Any:
-        return self.on_text(model)
+        translate = self.outputs(model)
+
+        def serve(text: tf.Tensor) -> Outputs:
+            ids = self.pieces.encode(text).ids[:, : self.max_length]
+            return translate(with_end_marks(ids.to_tensor()))
+
+        return traced(serve, TEXT)

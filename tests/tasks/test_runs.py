@@ -142,5 +142,6 @@ def test_exports_take_raw_input_and_run_without_this_package(cli, runs, tmp_path
     assert np.isfinite(count)
     assert label.startswith("class_")
     predicted = json.loads((tmp_path / "new.jsonl").read_text())
-    assert predicted == {"translation": translation, "score": pytest.approx(score, rel=1e-4)}
+    assert predicted["translation"] == translation
+    assert predicted["score"] == pytest.approx(score, rel=1e-4)
     assert (tmp_path / "translation/assets/sentencepiece.model").exists()

@@ -2,6 +2,7 @@
 
 import io
 import re
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,18 @@ _CUT_OFF = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTIL
 _UNKNOWN_SIZE = 0x7F000000
 
 
+class Recording(NamedTuple):
+    """One channel of float32 samples, with full scale at 1, and how many there are a second."""
+
+    samples: np.ndarray
+    rate: int
+
+    def resampled(self, rate: int) -> np.ndarray:
+        if rate == self.rate:
+            return self.samples
+        return require("soxr", "audio").resample(self.samples, self.rate, rate)
+
+
 def is_audio(file: File) -> bool:
     return file.suffix in _SUFFIXES
 
@@ -31,9 +44,9 @@ def content_of(file: File) -> bytes:
     return file.read()
 
 
-def decode(content: bytes, where: str, sample_rate: int, max_seconds: float) -> np.ndarray:
-    """The mean of the file's channels, resampled, as float32 with full scale at 1."""
-    soundfile, soxr = require("soundfile", "audio"), require("soxr", "audio")
+def decode(content: bytes, where: str, max_seconds: float) -> Recording:
+    """The mean of the file's channels."""
+    soundfile = require("soundfile", "audio")
     if not content:
         raise ConfigError(f"{where} is empty. Replace or remove it.")
     try:
@@ -57,9 +70,4 @@ def decode(content: bytes, where: str, sample_rate: int, max_seconds: float) -> 
         )
     if not np.isfinite(channels).all():
         raise ConfigError(f"{where} has samples that are NaN or infinite. Replace or remove it.")
-    samples = channels.mean(axis=1)
-    if rate != sample_rate:
-        samples = soxr.resample(samples, rate, sample_rate)
-    if not samples.size:
-        raise ConfigError(f"{where} has a header but no sound. Replace or remove it.")
-    return samples
+    return Recording(channels.mean(axis=1), rate)

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from neurst_like.api.source import Batch, Source
-from neurst_like.errors import require_positive
+from neurst_like.errors import ConfigError, require_positive
 from neurst_like.readers import splits
 from neurst_like.readers.audio.layouts import Listing, Utterance
-from neurst_like.readers.audio.samples import content_of, decode
+from neurst_like.readers.audio.samples import Recording, content_of, decode
 from neurst_like.readers.files import File, Locations
 from neurst_like.readers.indexed import Indexed, in_order, objects
 from neurst_like.readers.store import cached, key_of
@@ -93,10 +93,19 @@ class AudioSource(Indexed):
         """The text alone, for `train_vocabulary` and `tokenize`. Reading it opens no file."""
         return _text_source(self._kept(self._texts))
 
+    def recordings(self, indices: np.ndarray) -> list[Recording]:
+        """The sound at `indices`, each at its file's own rate."""
+        rows = indices if self._rows is None else self._rows[indices]
+        files = [self._files[row] for row in rows]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            return list(pool.map(lambda f: decode(content_of(f), f.path, self._max_seconds), files))
+
     def _load(self, file: File) -> tuple[np.ndarray, bytes]:
         """A file's samples, and the hash of its bytes."""
         content = content_of(file)
-        samples = decode(content, file.path, self.sample_rate, self._max_seconds)
+        samples = decode(content, file.path, self._max_seconds).resampled(self.sample_rate)
+        if not samples.size:
+            raise ConfigError(f"{file.path} has a header but no sound. Replace or remove it.")
         return samples, hashlib.sha256(content).digest()
 
     def _load_many(self, rows: np.ndarray) -> list[tuple[np.ndarray, bytes]]:

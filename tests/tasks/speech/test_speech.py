@@ -66,7 +66,7 @@ def test_a_tone_lights_its_mel_band_at_its_time_whatever_the_loudness():
     assert np.abs(log_mel(tf.zeros(1000))).max() < 1e-3
 
 
-def test_an_export_gets_nearly_the_reader_s_features_at_any_rate(tmp_path):
+def test_an_export_gets_the_features_of_training_at_any_rate(tmp_path):
     rng, log_mel = np.random.default_rng(0), LogMel(16000, 40)
     for i, (rate, text) in enumerate([(16000, "low"), (44100, "high low"), (8000, "middle low")]):
         samples = tones.spoken(text, rate)[:, None]
@@ -78,7 +78,11 @@ def test_an_export_gets_nearly_the_reader_s_features_at_any_rate(tmp_path):
     found = log_mel.of_wav_files(files, 1.0)
     assert found["frames"].numpy().tolist() == wanted["frames"].tolist() == [12, 24, 24]
     np.testing.assert_array_equal(found["features"][0], wanted["features"][0])
-    assert np.abs(found["features"] - wanted["features"]).mean(axis=(1, 2)).max() < 0.02
+    # To the last place of a float16, since here the resampling runs eagerly.
+    np.testing.assert_allclose(found["features"], wanted["features"], rtol=2**-10, atol=1e-5)
+    by_soxr = read_audio(tmp_path, None, labelled=False).read(np.arange(3))[0]
+    for row in (1, 2):
+        assert np.abs(found["features"][row] - log_mel(by_soxr[row])).mean() < 0.02
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"last at most 0\.2 s"):
         log_mel.of_wav_files(files, 0.2)
     flac = tones.write(tmp_path / "a.flac", "low").read_bytes()

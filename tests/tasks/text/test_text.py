@@ -1,16 +1,21 @@
 import keras
 import numpy as np
 import pytest
+import sacrebleu
 import sentencepiece
 import tensorflow as tf
 
 from neurst_like import ConfigError
-from neurst_like.readers import read_text, tokenize
-from neurst_like.tasks.inference import traced
+from neurst_like.readers import read_text, tokenize, train_vocabulary
+from neurst_like.tasks.inference import TEXT, traced
 from neurst_like.tasks.text.beam_search import beam_search
+from neurst_like.tasks.text.bleu import bleu
 from neurst_like.tasks.text.decoding import CachedDecoder
-from neurst_like.tasks.text.tokenizer import END, MASK, START
+from neurst_like.tasks.text.masked_lm import MaskedLMTask
+from neurst_like.tasks.text.tokenizer import END, MASK, START, Tokenizer, with_end_marks
 from neurst_like.tasks.text.transformer import Transformer, translation_model
+from neurst_like.tasks.text.translation import TranslationTask
+from neurst_like.tasks.text.windows import states_of
 
 UNTIDY = [
     "ein großer Hund läuft.",
@@ -20,6 +25,8 @@ UNTIDY = [
     "猫猫 a🙂🙂b ?",
     "balllll aaaaa <mask> <s> \u2581a",
     "a big red dog runs " * 9,
+    "\x85\uff76\uff9e \uff41\u0308 \ufb01\u0301 e\u0302\u0323 \u1112\u1161\u11ab a\x01\u0308\x85",
+    "\u4f60\u597d\uff0cm\u00b2\u2026 \u0e19\u0e49\u0e33 \u0645\u06cc\u200c\u0631\u0648\u0645",
 ]
 
 
@@ -66,22 +73,101 @@ def test_cached_and_batched_beam_search_finds_what_a_plain_one_does():
     assert len(set(map(len, tokens))) > 2
 
 
-def test_tensorflow_ops_encode_and_decode_as_sentencepiece_does(configured, tmp_path):
-    pieces = configured("translation").pieces
+@pytest.mark.parametrize("keep_characters", [False, True])
+@pytest.mark.parametrize("known", [1, len(UNTIDY)], ids=["few characters", "all characters"])
+def test_tensorflow_ops_encode_and_decode_as_sentencepiece_does(tmp_path, keep_characters, known):
     (tmp_path / "untidy.txt").write_text("\n".join(UNTIDY), encoding="utf-8")
-    tokens = tokenize(
-        read_text(tmp_path / "untidy.txt"), pieces.model, max_length=30, too_long="cut"
-    )
-    ids = tokens.read(np.arange(len(UNTIDY)))
-    encode = traced(lambda lines: pieces.encode(lines, 30), tf.TensorSpec([None], tf.string))
+    text = read_text(tmp_path / "untidy.txt")
+    model = train_vocabulary(text.subset(np.arange(known)), 120, keep_characters=keep_characters)
+    pieces, ids = Tokenizer(model), tokenize(text, model).read(np.arange(len(UNTIDY)))
+    encode = traced(lambda x: with_end_marks(pieces.encode(x).ids.to_tensor()), TEXT)
     np.testing.assert_array_equal(encode(UNTIDY), ids)
     np.testing.assert_array_equal(encode([""]), [[END]])
-    library = sentencepiece.SentencePieceProcessor(model_proto=pieces.model)
+    library = sentencepiece.SentencePieceProcessor(model_proto=model)
     decoded = [line.decode() for line in pieces.decode(ids).numpy()]
     assert decoded == [line.strip() for line in library.decode(ids.tolist())]
+    assert (decoded[-1] == UNTIDY[-1]) == (keep_characters and known > 1)
 
-    whole, masked = pieces.encode(tf.constant(["a dog a.", "<mask> dog <mask>."]), 30, True).numpy()
+
+def test_a_mask_is_one_token_and_takes_the_space_before_it(configured):
+    lines = tf.constant(["a dog a.", "<mask> dog <mask>."])
+    whole, masked = configured("translation").pieces.encode(lines, masks=True).ids.numpy()
     np.testing.assert_array_equal(masked, np.where(whole == whole[0], MASK, whole))
+
+
+@pytest.mark.parametrize("max_length", [2, 3, 8, 9])
+def test_each_token_of_a_long_line_is_encoded_with_context_on_both_sides(max_length):
+    def encode(ids):
+        """Each token, its place in its window, and the window's length."""
+        assert ids.shape[1] <= max_length
+        lengths = tf.math.count_nonzero(ids, 1, keepdims=True, dtype=tf.int32)
+        return tf.stack([ids, tf.range(ids.shape[1]) + 0 * ids, lengths + 0 * ids], -1)
+
+    lines = [list(range(10, 10 + length)) for length in range(30)]
+    states = states_of(encode, tf.ragged.constant(lines), max_length).numpy()
+    for line, (tokens, places, lengths) in zip(lines, map(np.transpose, states), strict=True):
+        assert tokens.tolist() == [*line, END]
+        before, margin = np.arange(len(line) + 1), (max_length - 1) // 4
+        assert (places >= np.minimum(before, margin)).all()
+        assert (lengths - 1 - places >= np.minimum(before[::-1], margin)).all()
+
+
+def test_a_long_line_is_filled_in_whole_and_keeps_its_unknown_characters(configured):
+    task, line = configured("masked_lm"), "a big 猫🙂 runs. " * 30
+    found = task.predict(task.build_model(), np.array([f"{line}<mask>", "a dog"], object))
+    assert found["text"][0].startswith(line.strip())
+    assert len(found["text"][0]) > len(line.strip())
+    assert "<mask>" not in found["text"][0]
+    assert found["text"][1] == "a dog"
+
+
+def test_masked_accuracy_counts_every_token_once_whatever_the_padding(configured):
+    task = configured("masked_lm")
+    metrics = task.metrics()
+    for width, guess in ((2, 7), (40, 8)):
+        weight = tf.one_hot([0, 1], width)
+        logits = tf.one_hot(tf.fill((2, width), guess), 9)
+        task.update_metrics(metrics, tf.fill((2, width), 7), logits, weight)
+    assert float(metrics[0].result()) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("reference", "translation", "tokenizer"),
+    [
+        ("我们今天下午去Google公园散步", "我们今天上午去Google公园散步", "zh"),
+        ("今日の午後は公園を散歩します", "今日の午前は公園を散歩します", "char"),
+        ("วันนี้เราไปเดินเล่นที่สวน", "วันนี้เขาไปเดินเล่นที่สวน", "char"),
+        ("we go for a walk in the park today", "we go for a walk in the park now", "13a"),
+    ],
+)
+def test_bleu_splits_words_as_the_target_language_needs(reference, translation, tokenizer):
+    references, translations = ([line, line, "", "北京 OK"] for line in (reference, translation))
+    expected = sacrebleu.corpus_bleu(translations, [references], tokenize=tokenizer).score
+    assert 60 < bleu(translations, references) == expected < 100
+
+
+def test_a_perfect_translation_into_chinese_scores_100(tmp_path):
+    for name in ("train", "val"):
+        (tmp_path / f"{name}.src").write_text("hello, how are you?\n")
+        (tmp_path / f"{name}.tgt").write_text("你好\uff0c最近怎么样\uff1f\n", encoding="utf-8")
+    task = TranslationTask(tmp_path, "src", "tgt", Transformer())
+    (perfect,) = task.pieces.decode(task.data("validation").read(np.arange(1))[1]).numpy()
+    score = task.score("validation", {"translation": [perfect.decode()]})
+    assert score == {"bleu": pytest.approx(100)}
+
+
+@pytest.mark.parametrize("kind", ["masked_lm", "translation"])
+def test_files_that_are_named_as_held_out_are_not_trained_on(tmp_path, kind):
+    for stem in ("corpus", "val", "test"):
+        for language in ("en", "de"):
+            (tmp_path / f"{stem}.{language}").write_text(f"{stem}\n" * 40)
+    if kind == "masked_lm":
+        task = MaskedLMTask(tmp_path, Transformer())
+    else:
+        task = TranslationTask(tmp_path, "en", "de", Transformer())
+    for split, stem in (("train", "corpus"), ("validation", "val"), ("test", "test")):
+        text = task.text(split)
+        assert set(np.ravel(text.read(np.arange(len(text))))) == {stem}
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
