@@ -11,6 +11,8 @@ def run() -> NoReturn:
 
 
 if __name__ == "__main__":
+    if os.path.isfile("config.gin") and sys.path[0] == os.getcwd():
+        del sys.path[0]  # This may be someone else's run, whose modules must not stand in for ours.
     from neurst_like.cli.main import main
 
     sys.exit(main(sys.argv[1:]))
