@@ -43,6 +43,10 @@ class Checkpoint:
         assert isinstance(self.arrays, LazyArrays)
         return self.arrays.stored
 
+    def has_ended(self, last_step: int) -> bool:
+        """Whether a run that is to reach `last_step` has done so, or a callback has ended it."""
+        return last_step in (self.step, self.facts.get("stopped_short_of"))
+
     def renamed(self, names: Mapping[str, str]) -> "Checkpoint":
         """With each array that is a key of `names` under its new name. No array is read."""
         stored = {names.get(name, name): array for name, array in self.stored.items()}

@@ -45,8 +45,9 @@ def of_model(model: keras.Model) -> dict[str, Any]:
             config = layer.get_config()
         except NotImplementedError:
             continue
+        adapted = ("vocabulary_size", "bin_boundaries" if config.get("num_bins") else "")
         for key, value in config.items():
-            if key not in _NOT_ARCHITECTURE and _is_plain(value):
+            if key not in (*_NOT_ARCHITECTURE, *adapted) and _is_plain(value):
                 text = repr(list(value) if isinstance(value, list | tuple) else value)
                 facts[f"{key} of the model's layer {index} ({kind})"] = text
     return facts
@@ -106,7 +107,7 @@ def differences(first: Facts, second: Facts, first_is: str, second_is: str) -> l
 
 def between_ranks(backend: Backend, facts: Facts) -> list[str]:
     """A collective: how the first rank that differs from the chief does so."""
-    chief, *others = backend.gather(facts)
+    chief, *others = backend.peers.all_gather_object(facts)
     for rank, theirs in enumerate(others, 1):
         keys = dict.fromkeys([*chief, *theirs], "not set")
         if found := differences(keys | chief, keys | theirs, "on rank 0", f"on rank {rank}"):

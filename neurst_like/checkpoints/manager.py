@@ -11,11 +11,11 @@ import numpy as np
 
 from neurst_like.api.backend import Backend
 from neurst_like.api.observer import Observer
-from neurst_like.checkpoints import identity, sharded
+from neurst_like.checkpoints import identity, layer_state, sharded
 from neurst_like.checkpoints.best import Best, Ranking
 from neurst_like.checkpoints.format import Checkpoint
 from neurst_like.checkpoints.migration import migrated
-from neurst_like.checkpoints.names import MODEL, OPTIMIZERS
+from neurst_like.checkpoints.names import LAYERS, MODEL, OPTIMIZERS
 from neurst_like.checkpoints.state import SOLE_OPTIMIZER, Optimizers, TrainState, by_name
 from neurst_like.checkpoints.store import Store
 from neurst_like.cluster import memory
@@ -90,12 +90,14 @@ class CheckpointManager:
             found = self._accepted(found, self._store.folder.parent, last_step)
             stored = found.stored
             self.variables.load(found.arrays)
-            # `stopped_short_of` is the loop's: the last step of a run that a callback ended.
-            if last_step in (found.step, found.facts.get("stopped_short_of")):
+            state = layer_state.from_arrays(found.arrays)
+            layer_state.load(self.variables.model, state, f"checkpoint {found.step}")
+            if found.has_ended(last_step):
                 self._warn_of_no_step(found)
             else:
                 self._go_on(found, optimizers)
-            others = [name for name in found.arrays if not name.startswith((MODEL, OPTIMIZERS))]
+            loaded = (MODEL, OPTIMIZERS, LAYERS)
+            others = [name for name in found.arrays if not name.startswith(loaded)]
             found = dataclasses.replace(found, arrays={name: found.arrays[name] for name in others})
         self._best_is_stale_after = found.step if found else 0
         if self._store:
@@ -105,7 +107,7 @@ class CheckpointManager:
             folder = self._store.folder if self._store else None
             sharded.load(stored, folder, self.variables.sharded, self._backend)
             memory.release_freed()  # Or the steps' buffers would come on top of the start's.
-        return self._backend.broadcast_object(found)
+        return self._backend.peers.broadcast_object(found)
 
     def save(self, step: int, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         """A collective: saves the variables, with the caller's own `facts` and `arrays`.
@@ -122,8 +124,8 @@ class CheckpointManager:
 
     def chiefs_store(self) -> Store | None:
         """A collective: where the chief saves, which `save_alone` needs."""
-        store = self._store and Store(self._store.folder.resolve(), self._keep)
-        return self._backend.broadcast_object(store)
+        folder = self._backend.peers.broadcast_object(self._store and self._store.folder.resolve())
+        return Store(folder, self._keep) if folder else None
 
     def save_alone(
         self,
@@ -134,7 +136,7 @@ class CheckpointManager:
         arrays: dict[str, np.ndarray],
     ) -> None:
         """Saves this process's own `values` of the variables, when the job has lost another."""
-        arrays = self.variables.to_arrays(step, values) | arrays
+        arrays = self.variables.to_arrays(step, values) | self._layer_arrays() | arrays
         store.save_unless_saved(Checkpoint(step, self._all_facts(facts), arrays))
 
     def offer(self, step: int, logs: dict[str, Any]) -> None:
@@ -176,7 +178,7 @@ class CheckpointManager:
     ) -> None:
         """Empties `snapshot` as soon as it is written, so that updates need not copy it."""
         released = threading.Event()
-        facts = self._all_facts(facts)
+        facts, extra = self._all_facts(facts), extra | self._layer_arrays()
 
         def write() -> None:
             def release() -> None:
@@ -206,12 +208,17 @@ class CheckpointManager:
         """A collective: saves the arrays named in `split` too, if the chief gives a `store`."""
 
         def own_arrays() -> sharded.Arrays:
-            whole = self.variables.to_arrays(step, snapshot) | extra if store else {}
+            whole = {}
+            if store:
+                whole = self.variables.to_arrays(step, snapshot) | self._layer_arrays() | extra
             return {**whole, **self.variables.own_parts(step, split)}
 
         self.wait()
-        if self._backend.broadcast_object(store is not None):
+        if self._backend.peers.broadcast_object(store is not None):
             sharded.save(store, step, self._all_facts(facts), own_arrays, self._backend)
+
+    def _layer_arrays(self) -> dict[str, np.ndarray]:
+        return layer_state.as_arrays(layer_state.saved(self.variables.model))
 
     def _all_facts(self, facts: dict[str, Any]) -> dict[str, Any]:
         return vars(self._facts) | {"learning_rate": self._rates} | facts | self.variables.facts()

@@ -14,9 +14,10 @@ import keras
 from neurst_like import private
 
 # An array is `model/<weight>`, `optimizers/<optimizer>/<weight>/<slot>`, or, for a step count and
-# the like, `optimizers/<optimizer>/<variable>`.
+# the like, `optimizers/<optimizer>/<variable>`. A layer's other state is `layers/<layer>/<entry>`.
 MODEL = "model/"
 OPTIMIZERS = "optimizers/"
+LAYERS = "layers/"
 
 
 def of_weights(paths: Sequence[str], model: keras.Model) -> list[str]:

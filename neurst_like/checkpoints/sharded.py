@@ -67,7 +67,7 @@ def load(
     backend: Backend,
 ) -> None:
     """Gives each replica its rows. The chief gives the arrays, and the `folder` above them."""
-    arrays = backend.broadcast_object(stored and {name: stored[name] for name in sharded})
+    arrays = backend.peers.broadcast_object(stored and {name: stored[name] for name in sharded})
     if arrays is None:
         return
     rank, (_, blind) = backend.topology.rank, _shared(folder, backend)
@@ -94,7 +94,7 @@ def _fill_from_chief(shards: Shards, array: StoredArray, receiver: int, backend:
 def _send_to_chief(path: Path, sender: int, backend: Backend) -> None:
     """Copies the file that is at `path` for the sender to what is at `path` for the chief."""
     sends = backend.topology.rank == sender
-    size = backend.broadcast_object(path.stat().st_size if sends else None, sender)
+    size = backend.peers.broadcast_object(path.stat().st_size if sends else None, sender)
     for offset in range(0, size, _PIECE_BYTES):
         piece = np.fromfile(path, np.int8, _PIECE_BYTES, offset=offset) if sends else _NOTHING
         piece = _sent(piece, 0, backend)
@@ -119,8 +119,8 @@ def _shared(folder: Path | None, backend: Backend) -> tuple[Path, list[int]]:
         probe = folder.absolute() / f"{UNFINISHED}{uuid.uuid4().hex}"
         with files.writing(folder):
             probe.mkdir()
-    probe = backend.broadcast_object(probe)
-    sees = backend.all_gather_object(backend.is_chief or can_use(probe))
+    probe = backend.peers.broadcast_object(probe)
+    sees = backend.peers.all_gather_object(backend.is_chief or can_use(probe))
     if folder:
         probe.rmdir()
     return probe.parent, [rank for rank, does in enumerate(sees) if not does]
@@ -137,7 +137,7 @@ def _on_every_rank(action: Callable[[], T], backend: Backend) -> list[T]:
         result = action()
     except TrainingError as error:
         failure = (error.exit_status, str(error))
-    results, failures = zip(*backend.all_gather_object((result, failure)), strict=True)
+    results, failures = zip(*backend.peers.all_gather_object((result, failure)), strict=True)
     if failure := next(filter(None, failures), None):
         raise error_of(*failure)
     return list(results)

@@ -12,9 +12,10 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.api.backend import Backend
-from neurst_like.checkpoints import names
+from neurst_like.checkpoints import layer_state, names
 from neurst_like.checkpoints.format import Checkpoint, Part
 from neurst_like.checkpoints.names import MODEL, OPTIMIZERS
+from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.errors import ConfigError, NotFiniteError, TrainingError
 from neurst_like.step.patterns import listed
 from neurst_like.step.sharding import shards
@@ -22,6 +23,10 @@ from neurst_like.step.sharding.rows import matrix_shape
 
 SOLE_OPTIMIZER = "optimizer"
 _VALUES_AT_ONCE = 1 << 22
+_DRIFT = (
+    "Something other than the step changes them on one rank: a callback that not all ranks were "
+    "given, or faulty hardware."
+)
 
 Optimizers: TypeAlias = keras.Optimizer | Mapping[str, keras.Optimizer]
 
@@ -129,15 +134,18 @@ class TrainState:
         before = {name: tf.convert_to_tensor(variable) for name, variable in self._whole.items()}
         yield
         self.load(before)
+        layer_state.refresh(self.model)
 
     def broadcast(self) -> None:
-        """A collective: gives every process the chief's values."""
-        if self._base and len(set(self._backend.gather(self._base_sha256))) > 1:
+        """A collective: gives every process the chief's values, and its layers' other state."""
+        if self._base and len(set(self._backend.peers.all_gather_object(self._base_sha256))) > 1:
             raise ConfigError(
                 "The ranks have loaded different frozen bases. Give every rank the same "
                 "pretrained weights."
             )
         share(self._whole.values(), self._backend)
+        layer_state.refresh(self.model)
+        layer_state.share(self.model, self._backend)
 
     def separate(self) -> None:
         """Gives each of this process's replicas its own copy of every variable.
@@ -162,9 +170,7 @@ class TrainState:
         if not equal.all():
             raise TrainingError(
                 f"At step {step}, the replicas' weights have drifted apart, first in "
-                f"{self._compared[int(equal.argmin())].path}, so no checkpoint was saved. "
-                "Something other than the step changes them on one rank: a callback, or faulty "
-                "hardware."
+                f"{self._compared[int(equal.argmin())].path}, so no checkpoint was saved. {_DRIFT}"
             )
         return dict(zip(self._whole, values, strict=True))
 
@@ -249,6 +255,21 @@ def share(variables: Iterable[keras.Variable], backend: Backend) -> None:
             group = []
         group.append(variable)
     backend.broadcast(group)
+
+
+def require_equal_on_all_replicas(weights: Iterable[keras.Variable], backend: Backend) -> None:
+    """A collective, for the end of training: compares the weights that are not sharded."""
+    if backend.size == 1:
+        return
+    whole = [weight for weight in weights if not shards.of(weight)]
+    mine = [[int(_checksum(copy)) for copy in backend.copies(weight)] for weight in whole]
+    everyone = backend.peers.all_gather_object(mine, CollectiveKind.FIT)
+    for weight, *processes in zip(whole, *everyone, strict=True):
+        if len({checksum for copies in processes for checksum in copies}) > 1:
+            raise TrainingError(
+                "At the end of training, the replicas' weights have drifted apart, first in "
+                f"{weight.path}. {_DRIFT}"
+            )
 
 
 def sha256_of(weights: Iterable[keras.Variable]) -> str:

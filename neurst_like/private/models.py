@@ -2,13 +2,18 @@
 
 import contextlib
 import functools
+import os
+import tempfile
+import zipfile
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import masking, stateless_scope
+from keras.src.layers.convolutional import base_conv
 from keras.src.losses import loss as keras_loss
+from keras.src.saving import saving_lib
 from keras.src.trainers import compile_utils
 from tensorflow.python.framework import config
 from tensorflow.python.ops import cond_v2, gen_random_ops, gen_stateless_random_ops_v2, while_v2
@@ -28,6 +33,25 @@ def is_seed_state(variable: keras.Variable) -> bool:
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """`layer` and every layer inside it, those that a custom layer holds included."""
     return list(layer._flatten_layers())
+
+
+def saves_more(layer: keras.Layer) -> bool:
+    """Whether Keras's saving and loading do more for `layer` than copy its weights."""
+    # These override the methods only for LoRA and quantization, which are all in the weights.
+    stock = [keras.Layer, base_conv.BaseConv]
+    stock += [keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding]
+    methods = ("save_own_variables", "load_own_variables")
+    owners = [next(c for c in type(layer).__mro__ if name in vars(c)) for name in methods]
+    return hasattr(layer, "save_assets") or any(owner not in stock for owner in owners)
+
+
+def load_assets(model: keras.Model, path: os.PathLike[str]) -> None:
+    """Loads a `.keras` file's assets, such as vocabularies, which `load_weights` leaves out."""
+    with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory() as folder:
+        if assets := [name for name in archive.namelist() if name.startswith("assets/")]:
+            archive.extractall(folder, assets)
+            store = saving_lib.DiskIOStore(os.path.join(folder, "assets"), mode="r")
+            saving_lib._load_state(model, None, store, "", visited_saveables=set())
 
 
 def layer_metrics(model: keras.Model, compiled_too: bool = False) -> list[keras.Metric]:

@@ -18,7 +18,7 @@ def share(task: Task, run: Path | None, backend: Backend) -> Mapping[str, bytes]
             task.use_assets(found)
         else:
             found = task.assets()
-    found = backend.broadcast_object(dict(found))
+    found = backend.peers.broadcast_object(dict(found))
     if found and not backend.is_chief:
         task.use_assets(found)
     return found

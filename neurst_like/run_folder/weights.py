@@ -8,13 +8,14 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import keras
 import numpy as np
 
 from neurst_like import private
 from neurst_like.api.observer import Observer
-from neurst_like.checkpoints import format, names
+from neurst_like.checkpoints import format, layer_state, names
 from neurst_like.checkpoints.state import sha256_of
 from neurst_like.checkpoints.store import Store
 from neurst_like.errors import ConfigError
@@ -27,31 +28,41 @@ from neurst_like.step.patterns import listed, selected
 _LORA_FACTOR = re.compile(r"(.*)/lora_(kernel|embeddings)_[ab]")
 
 
-def read(location: str, observer: Observer) -> Named:
-    """The weights of a `.keras` file, an adapter, a checkpoint, or a run: final, or else newest."""
+class Saved(NamedTuple):
+    """A model's weights, and its layers' other state, such as vocabularies."""
+
+    weights: Named
+    layers: layer_state.LayerState
+
+
+def read(location: str, observer: Observer) -> Saved:
+    """What is in a `.keras` file, an adapter, a checkpoint, or a run: final, or else newest."""
     with fetched(location, checkpoints=True, newest=1) as path:
         if path.suffix == adapter.SUFFIX:
-            return adapter.read_into(None, path)
+            return Saved(adapter.read_into(None, path), {})
         if path.is_file() or outputs.is_finished(path):
             model = open_model(path if path.is_file() else path / outputs.MODEL)
-            return [(weight.path, weight.numpy()) for weight in model.weights]
+            weights = [(weight.path, weight.numpy()) for weight in model.weights]
+            return Saved(weights, layer_state.saved(model))
         if (path / format.MANIFEST).exists():
-            return _weights_of(_read_checkpoint(path))
+            return _saved_in(_read_checkpoint(path))
         if newest := Store(path / "checkpoints").latest(observer.warn):
             observer.notice(f"{location} has not finished. Using its checkpoint {newest.step}.")
-            return _weights_of(newest)
+            return _saved_in(newest)
     raise ConfigError(f"{location} is not a .keras file, a checkpoint, or a run that has one.")
 
 
 def load_all(model: keras.Model, location: Path, observer: Observer) -> None:
-    """Gives `model` every weight of the same model's file, checkpoint or run."""
+    """Gives `model` all that is in the same model's file, checkpoint or run."""
     if location.suffix == adapter.SUFFIX:
         load_adapter(model, location)
         return
     if location.is_file():
         try:
             model.load_weights(location)
-        except (ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
+            if location.suffix == ".keras":
+                private.load_assets(model, location)
+        except (ValueError, KeyError, OSError, RuntimeError, zipfile.BadZipFile) as error:
             cause = " ".join(str(error).split())[:300]
             raise ConfigError(f"Can't load {location} into the config's model: {cause}") from error
         return
@@ -60,7 +71,7 @@ def load_all(model: keras.Model, location: Path, observer: Observer) -> None:
 
 def load_adapter(model: keras.Model, path: str | os.PathLike[str]) -> None:
     """Puts what `save_adapter` wrote on a model that has been built from the same base."""
-    _assign_all(model, adapter.read_into(model, Path(path)), Path(path))
+    _assign_all(model, Saved(adapter.read_into(model, Path(path)), {}), Path(path))
 
 
 def has_lora(checkpoint: Path) -> bool:
@@ -71,7 +82,7 @@ def load_mean(model: keras.Model, checkpoints: Sequence[Path]) -> None:
     """Gives `model` the checkpoints' mean weights. Whole numbers are those of the first."""
     totals: list[np.ndarray] = []
     for folder in checkpoints:
-        _assign_all(model, _weights_of(_read_checkpoint(folder)), folder)
+        _assign_all(model, _saved_in(_read_checkpoint(folder)), folder)
         # The product of the factors' means is not the mean of their products.
         with _lora_merged(model):
             arrays = model.get_weights()
@@ -81,11 +92,15 @@ def load_mean(model: keras.Model, checkpoints: Sequence[Path]) -> None:
                 total += array.astype(np.float64) / len(checkpoints)
     for weight, total in zip(model.weights, totals, strict=True):
         weight.assign(total.astype(weight.dtype))
+    layer_state.refresh(model)
 
 
 @dataclasses.dataclass(frozen=True)
 class WarmStart:
     """Starts from another model's weights, matched by path without the models' own names.
+
+    A layer's other state, such as a vocabulary, is loaded too. The patterns see it as the variable
+    `<layer>/state`.
 
     Args:
         path: A `.keras` file, an adapter, a run's folder or a checkpoint, here or at a URL.
@@ -99,13 +114,16 @@ class WarmStart:
 
     def load(self, model: keras.Model, observer: Observer) -> None:
         paths = [weight.path for weight in model.weights]
-        chosen = selected(paths, self.include, self.exclude, "WarmStart")
-        found = read(self.path, observer)
+        holders = layer_state.holders(model)
+        states = {name: f"{layer.path or layer.name}/state" for name, layer in holders.items()}
+        choices = [*paths, *states.values()]
+        chosen = selected(choices, self.include, self.exclude, "WarmStart")
+        found, layers = read(self.path, observer)
         keys = _keys([path for path, _ in found], model)
         offered = _without_merged_lora(dict(zip(keys, found, strict=True)))
         ours = dict(zip(_keys(paths, model), model.weights, strict=True))
         loaded, left_out = set(), set()
-        fates = collections.defaultdict(list)
+        fates, other_rows = collections.defaultdict(list), False
         for index, (key, weight) in enumerate(ours.items()):
             array = offered[key][1] if key in offered else None
             if index not in chosen:
@@ -118,6 +136,7 @@ class WarmStart:
                 loaded.add(key)
             elif array.shape != tuple(weight.shape):
                 fate = "of another shape"
+                other_rows |= array.ndim == weight.ndim == 2 and len(array) != weight.shape[0]
             else:
                 fate = "loaded"
                 loaded.add(key)
@@ -138,11 +157,36 @@ class WarmStart:
                     "learned would be lost. Enable LoRA with the same rank, or start from that "
                     "run's model.keras or from what `average` writes, where it is merged."
                 )
+        for index, (name, layer) in enumerate(holders.items(), len(paths)):
+            if name in layers:
+                fate = "left out by the patterns"
+                if index in chosen:
+                    fate = self._load_state(layer, layers[name], other_rows)
+                fates[fate].append(states[name])
+            elif layer_state.entries_of(layer):
+                fates["not found"].append(states[name])
+        layer_state.refresh(model)
         report = {**fates, "only in that model": unused}
         lines = [
             f"  {len(names)} {fate}: {listed(names)}" for fate, names in report.items() if names
         ]
         observer.notice("\n".join([f"Warm start from {self.path}:", *lines]))
+
+    def _load_state(
+        self, layer: keras.Layer, entries: layer_state.Entries, other_rows: bool
+    ) -> str:
+        """Returns what became of it. `other_rows` says that a matrix has another number of rows."""
+        # Then the table that a vocabulary of another size indexes is new, and fits only that one.
+        if other_rows and layer_state.has_other_size(layer, entries):
+            return "of another shape"
+        try:
+            layer_state.load_layer(layer, entries, self.path)
+        except ConfigError as error:
+            raise ConfigError(
+                f"{error} Or leave it out, and the weights that depend on it, with "
+                f"WarmStart.exclude = '{layer.name}/state|...'."
+            ) from error
+        return "loaded"
 
 
 def _read_checkpoint(folder: Path) -> format.Checkpoint:
@@ -152,17 +196,19 @@ def _read_checkpoint(folder: Path) -> format.Checkpoint:
         raise ConfigError(f"The checkpoint {folder} is damaged: {error}.") from None
 
 
-def _weights_of(checkpoint: format.Checkpoint) -> Named:
+def _saved_in(checkpoint: format.Checkpoint) -> Saved:
     base = checkpoint.facts.get("base", {"arrays": ()})
-    return [
+    weights: Named = [
         (path, InBase(base["sha256"]) if key in base["arrays"] else checkpoint.arrays[key])
         for key, path in checkpoint.facts["paths"].items()
         if key.startswith(names.MODEL)
     ]
+    return Saved(weights, layer_state.from_arrays(checkpoint.arrays))
 
 
-def _assign_all(model: keras.Model, found: Named, origin: Path) -> None:
+def _assign_all(model: keras.Model, saved: Saved, origin: Path) -> None:
     """Matches weights by name, as a resume does."""
+    found = saved.weights
     ours = names.of_weights([weight.path for weight in model.weights], model)
     theirs = names.of_weights([path for path, _ in found], model)
     renames = names.renames(theirs, ours)
@@ -178,6 +224,8 @@ def _assign_all(model: keras.Model, found: Named, origin: Path) -> None:
     _require_same_base(arrays, weights, origin)
     for name, array in held.items():
         weights[name].assign(array)
+    layer_state.load(model, saved.layers, origin)
+    layer_state.refresh(model)
 
 
 def _require_same_base(

@@ -13,13 +13,16 @@ from typing import Any
 from neurst_like.api.observer import Observer
 from neurst_like.checkpoints.format import Checkpoint
 from neurst_like.checkpoints.manager import CheckpointManager
+from neurst_like.checkpoints.state import require_equal_on_all_replicas
 from neurst_like.cluster import memory
 from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.feed import InputChunk
 from neurst_like.errors import NotFiniteError, Stopped
-from neurst_like.step.step import Stop
+from neurst_like.step.patterns import base_of
+from neurst_like.step.step import Outcome, Stop
 from neurst_like.training.callbacks import Callbacks, Logs
 from neurst_like.training.feed import Feed
+from neurst_like.training.model_edits import Edits, ModelEdits
 from neurst_like.training.programs import Programs
 from neurst_like.training.progress.goodput import Goodput
 from neurst_like.training.progress.startup import announced
@@ -59,6 +62,7 @@ class Loop:
         checkpoints: None if nothing is saved.
         how_to_resume: The advice that follows a stop by a signal.
         notes: Facts of the caller's own for each checkpoint.
+        goodput: Counts from when the caller began.
     """
 
     programs: Programs
@@ -71,23 +75,30 @@ class Loop:
     checkpoints: CheckpointManager | None = None
     how_to_resume: str = ""
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    speed: Speed = dataclasses.field(default_factory=Speed)
     goodput: Goodput = dataclasses.field(default_factory=Goodput)
-    _survivor: Survivor = dataclasses.field(default_factory=Survivor)
-    _saved_step: int = -1
-    _in_epoch: bool = False
-    _validation: Logs | None = None  # Of the current weights, if they have had one.
-    _logs: Logs = dataclasses.field(default_factory=dict)  # Of the last epoch that ended.
+
+    def __post_init__(self) -> None:
+        self.speed = Speed()
+        self._survivor = Survivor()
+        self._saved_step = -1
+        self._in_epoch = False
+        self._validation: Logs | None = None  # Of the current weights, if they have had one.
+        self._logs: Logs = {}  # Of the last epoch that ended.
+        self._edits = ModelEdits(self.programs.learner)
+        self._traced_edits: Edits = {}  # Those that the step was last traced with.
+        self._is_first_step = True
 
     def begin(self, found: Checkpoint | None) -> None:
         """Starts the callbacks, and goes on from `found`, whose variables are loaded already."""
+        self.programs.follow_layer_state()
         if found is None or self.checkpoints is None:
             self.callbacks.begin(resuming=False, saves=self.checkpoints is not None)
+            self._retrace()
             return
         self.feed.restore(found.step, found.facts["position"])
         if epoch := found.facts.get("epoch"):  # Its last step may be taken, and its end to come.
             self.feed.epoch, self.feed.epoch_start = epoch
-        self._saved_step = found.step
+        self._saved_step, self._is_first_step = found.step, False
         # What these hooks do to the variables, such as decay the rate, is in the checkpoint.
         with self.checkpoints.variables.unchanged():
             self.callbacks.begin(resuming=True, saves=True)
@@ -95,6 +106,7 @@ class Loop:
                 self._begin_epoch()
         self.callbacks.restore(found.facts["callbacks"], found.arrays)
         self.callbacks.stop_training = found.facts["stopped_short_of"] == self.feed.goal
+        self._restore_edits(found.facts.get("edits"))
         self.speed.earlier = found.facts["examples_per_second"]
         self.goodput.restore(found.facts.get("goodput"))
         self.programs.current.restore(found.arrays)
@@ -125,12 +137,16 @@ class Loop:
         return stop
 
     def finish(self) -> None:
-        """Puts an optimizer's averaged weights in place, and ends the callbacks."""
+        """Puts an optimizer's averaged weights in place, ends the callbacks, compares the ranks."""
         if self.speed.steps or self._saved_step > 0:  # Before any step, there is no average.
             self.programs.learner.finalize()
         self.callbacks.hooks.on_train_end(self._logs)
         if self.checkpoints:
             self.checkpoints.wait()
+        learner = self.programs.learner
+        base = set(map(id, base_of(learner.model.weights)))
+        changing = (weight for weight in learner.model.weights if id(weight) not in base)
+        require_equal_on_all_replicas(changing, learner.backend)
 
     def stopped(self) -> Stopped:
         return Stopped(
@@ -182,21 +198,20 @@ class Loop:
 
     def _take_steps(self, chunk: InputChunk, input_seconds: float) -> Stop | None:
         """Makes one call of the compiled step, which takes as many steps as it may."""
-        feed, wish = self.feed, self._wish()
-        if wish is None:
+        feed, request = self.feed, self._stop_request()
+        if request is None:
             self.callbacks.before_steps(feed.batch)
         elif self.programs.learner.backend.topology.processes == 1:
-            return wish  # Otherwise the step tells the other ranks, and is not applied.
-        most = self.callbacks.train_interval or self.speed.steps_in(_CALL_SECONDS)
-        steps = min(most, chunk.end - feed.step, *self.cadence.steps_to_pause(feed.step))
-        begin, started = feed.step - chunk.first, time.perf_counter()
-        with (
-            announced(None if self.speed.steps else self.observer, "compiling the step"),
-            self._survivor.stepping(chunk.first, begin),
-        ):
-            outcome = self.programs.current.run(
-                chunk.blocks, begin, begin + steps, chunk.first, wish, self._all_pause_here()
-            )
+            return request  # Otherwise the step tells the other ranks, and is not applied.
+        if self._needs_retrace():
+            self.programs.mark_stale()
+        self._is_first_step, started = False, time.perf_counter()
+        # Tracing is a collective, so a rank that needs it first stops them all, as a callback does.
+        pauses = request is None and self.programs.is_stale
+        outcome = self._call_step(chunk, Stop.CALLBACK if pauses else request)
+        if outcome.stop is Stop.CALLBACK and self._retrace():
+            started = time.perf_counter()
+            outcome = self._call_step(chunk, request)
         if not self.speed.steps:
             memory.release_freed()  # What the compilers used, which no later step needs.
         if outcome.steps:
@@ -206,6 +221,42 @@ class Loop:
             self.speed.add(outcome.steps, examples, seconds, input_seconds)
             self._after_steps()
         return outcome.stop
+
+    def _call_step(self, chunk: InputChunk, request: Stop | None) -> Outcome:
+        step = self.feed.step
+        most = self.callbacks.train_interval or self.speed.steps_in(_CALL_SECONDS)
+        steps = min(most, chunk.end - step, *self.cadence.steps_to_pause(step))
+        begin = step - chunk.first
+        with (
+            announced(None if self.speed.steps else self.observer, "compiling the step"),
+            self._survivor.stepping(chunk.first, begin),
+        ):
+            return self.programs.current.run(
+                chunk.blocks, begin, begin + steps, chunk.first, request, self._all_pause_here()
+            )
+
+    def _needs_retrace(self) -> bool:
+        # Keras traces at the first batch, so what callbacks have set by then needs no request.
+        is_edited = self._is_first_step and self._edits.so_far() != self._traced_edits
+        return is_edited or self.programs.is_stale
+
+    def _retrace(self) -> bool:
+        """A collective: traces the step again if a callback has asked for that on any rank."""
+        if retraced := self.programs.retrace_if_stale(self.observer):
+            self._traced_edits = self._edits.so_far()
+        return retraced
+
+    def _restore_edits(self, saved: Mapping[str, Any] | None) -> None:
+        """A collective: traces the step with the edits that it had, and then makes later ones."""
+        if saved:
+            self._edits.apply(saved["traced"])
+            if saved["traced"]:
+                self.programs.mark_stale()
+        self._retrace()
+        if saved:
+            self._edits.apply(saved["all"])
+            if saved["stale"]:
+                self.programs.mark_stale()
 
     def _all_pause_here(self) -> bool:
         """Whether all ranks are between calls here. At other steps, some may be inside one."""
@@ -229,7 +280,7 @@ class Loop:
     def _due(self, period: int | None) -> bool:
         return period is not None and self.feed.step % period == 0
 
-    def _wish(self) -> Stop | None:
+    def _stop_request(self) -> Stop | None:
         """Why this rank wants to stop, if it does."""
         if self.observer.stop_requested:
             return Stop.SIGNAL
@@ -271,6 +322,11 @@ class Loop:
             **self.notes,
             "callbacks": callbacks,
             "position": feed.state(),
+            "edits": {
+                "traced": self._traced_edits,
+                "all": self._edits.so_far(),
+                "stale": self._needs_retrace(),
+            },
             "in_epoch": self._in_epoch,
             "stopped_short_of": self.feed.goal if self.callbacks.stop_training else None,
             "examples_per_second": self.speed.rate,
@@ -283,4 +339,4 @@ class Loop:
     def _wait_for_saves(self) -> None:
         if self.checkpoints:
             self.checkpoints.wait()
-            self.programs.learner.backend.exchange(b"")
+            self.programs.learner.backend.barrier()

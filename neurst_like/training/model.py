@@ -1,11 +1,14 @@
 """The Keras model that callbacks are given, and that `GradAccumModel` adds `fit` to."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 
 from neurst_like.api.backend import Backend
+from neurst_like.checkpoints import layer_state
+from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.epochs import Epochs
 from neurst_like.errors import ConfigError
 from neurst_like.step.options import StepOptions
@@ -19,7 +22,8 @@ from neurst_like.training.progress.script import ScriptObserver
 class WrappedModel(keras.Model):
     """Stands for `model` in a job: its optimizer is the job's, and all ranks share an evaluation.
 
-    Any public attribute that it lacks is `model`'s, so a callback finds `self.model.generator`.
+    Any public attribute that it lacks is `model`'s, so a callback finds `self.model.generator`,
+    and what it sets there reaches `model`.
     """
 
     def __init__(self, model: keras.Model, backend: Backend, options: StepOptions) -> None:
@@ -30,11 +34,19 @@ class WrappedModel(keras.Model):
         self.built = True
         self.stop_training = False
         self._programs: Programs | None = None
+        self._is_training = False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "model" not in vars(self):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
         return getattr(self.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if is_own or "model" not in vars(self) or not hasattr(self.model, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.model, name, value)
 
     def use(self, programs: Programs) -> None:
         """Makes these the functions that train and score the model."""
@@ -55,6 +67,41 @@ class WrappedModel(keras.Model):
     def metrics(self) -> Sequence[keras.Metric]:
         return self._programs.learner.metrics if self._programs else []
 
+    @property
+    def layers(self) -> list[keras.Layer]:
+        return self.model.layers
+
+    @contextlib.contextmanager
+    def in_training(self) -> Iterator[None]:
+        """Marks the block in which callbacks are given this model."""
+        before, self._is_training = self._is_training, True
+        try:
+            yield
+        finally:
+            self._is_training = before
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        if self._is_training:
+            raise ConfigError(
+                "A callback can't compile the model during training. After freezing a layer or "
+                "changing a setting, call self.model.make_train_function(force=True) instead."
+            )
+
+    def make_train_function(self, force: bool = False) -> None:
+        """With `force`, the step is traced again before the next batch, as in Keras."""
+        if force:
+            self.model.make_train_function(force=True)
+
+    def make_test_function(self, force: bool = False) -> None:
+        if force:
+            self.model.make_test_function(force=True)
+
+    def make_predict_function(self, force: bool = False) -> None:
+        self.model.make_predict_function(force)
+
+    def to_json(self, **kwargs: Any) -> str:
+        return self.model.to_json(**kwargs)
+
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         return self.model(inputs, training=training)
 
@@ -70,9 +117,11 @@ class WrappedModel(keras.Model):
         return_dict: bool = False,
     ) -> Any:
         """Scores rank 0's weights on every example once, and gives every rank the result."""
+        layer_state.share(self.model, self.backend, CollectiveKind.EVALUATE)
         data = Epochs(self.model, x, y, sample_weight, batch_size, steps)
         evaluation = KerasEvaluation(self.programs, data, ScriptObserver(self.backend, verbose))
-        share_all_but_base(self.model.weights, self.backend)
+        share_all_but_base(self.model, self.backend)
+        self.programs.follow_layer_state()
         runner = Callbacks(callbacks, self, self.backend, verbose, None, evaluation.length)
         return self._as_returned(evaluation(runner), return_dict)
 

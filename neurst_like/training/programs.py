@@ -8,12 +8,16 @@ from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch
+from neurst_like.checkpoints import identity, layer_state
+from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.feed import BatchSpec
+from neurst_like.errors import ConfigError
 from neurst_like.step.evaluator import Evaluator
 from neurst_like.step.hooks import StepHook
 from neurst_like.step.keras_objective import KerasObjective
 from neurst_like.step.learner import Learner, own_methods
 from neurst_like.step.options import StepOptions
+from neurst_like.step.patterns import listed
 from neurst_like.step.step import Step
 from neurst_like.training.progress.startup import announced
 
@@ -39,6 +43,9 @@ def compiled_learner(
 class Programs:
     """Tracing takes seconds, so a model keeps these from one `fit` to the next, until `compile`.
 
+    They are traced again after Keras's `make_train_function(force=True)` or `make_test_function`,
+    and when a layer's vocabulary or other constants have changed.
+
     Attributes:
         current: The step that was asked for last. It holds the state of any earlier ones.
     """
@@ -51,6 +58,41 @@ class Programs:
         self._steps: dict[tuple[BatchSpec, int | None], Step] = {}
         self._evaluators: dict[BatchSpec, Evaluator] = {}
         self._hooks: list[StepHook] = []
+        self._current_key: tuple[BatchSpec, int | None] | None = None
+        self._stale = False
+        self._layer_digest: str | None = None
+        self._train_function = self._test_function = None  # Keras's, which only mark a request.
+        self._once_trainable: set[int] = set()
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the model has changed on this rank, so that the step must be traced again."""
+        asked = self.learner.model.train_function is not self._train_function
+        return bool(self._steps) and (self._stale or asked)
+
+    def mark_stale(self) -> None:
+        self._stale = True
+
+    def follow_layer_state(self) -> None:
+        """Drops the functions that hold layers' old constants, if those have changed."""
+        model = self.learner.model
+        if (digest := layer_state.digest(model)) != self._layer_digest:
+            self._layer_digest, self._stale, model.predict_function = digest, True, None
+            self._evaluators.clear()
+
+    def retrace_if_stale(self, observer: Observer) -> bool:
+        """A collective: traces `current` again if any rank needs that, and says whether it did."""
+        model, backend = self.learner.model, self.learner.backend
+        stale = any(backend.peers.all_gather_object(self.is_stale, CollectiveKind.FIT))
+        if not (stale and self._current_key):
+            return False
+        frozen = [number for number, weight in enumerate(model.weights) if not weight.trainable]
+        identity.require_same_on_all_ranks(backend, {"list of frozen weights": frozen})
+        self._require_optimizer_state()
+        self._steps.clear()
+        self._evaluators.clear()
+        self.step(*self._current_key, observer)
+        return True
 
     def rehearse(self, examples: Batch, split: str, observer: Observer) -> None:
         """Builds whatever waits for shapes, and refuses data that doesn't fit."""
@@ -61,7 +103,11 @@ class Programs:
 
     def step(self, spec: BatchSpec, count: int | None, observer: Observer) -> Step:
         """A collective: the step for `count` micro-batches of `spec`, or for any number if None."""
-        previous = self.current if self._steps else None
+        previous = self.current if self._current_key else None
+        if not self._steps:
+            self.follow_layer_state()
+            self._stale, self._train_function = False, self.learner.model.train_function
+            self._once_trainable.update(map(id, self.learner.model.trainable_weights))
         if (step := self._steps.get((spec, count))) is None:
             with announced(observer, "tracing the step"):
                 step = self.learner.make_step(spec, spec.sample, count, observer)
@@ -71,7 +117,7 @@ class Programs:
             previous.settle()
             step.restore(previous.state())
             step.totals = step.totals.like(previous.take_totals().array)
-        self.current = step
+        self.current, self._current_key = step, (spec, count)
         return step
 
     def add_hook(self, hook: StepHook) -> None:
@@ -81,6 +127,20 @@ class Programs:
             step.hooks.append(hook)
 
     def evaluator(self, spec: BatchSpec) -> Evaluator:
+        if self.learner.model.test_function is not self._test_function:
+            self._test_function = self.learner.model.test_function
+            self._evaluators.clear()
         if spec not in self._evaluators:
             self._evaluators[spec] = self.learner.make_evaluator(spec)
         return self._evaluators[spec]
+
+    def _require_optimizer_state(self) -> None:
+        optimizers = self.learner.optimizers.values()
+        known = {id(weight) for each in optimizers for weight in private.optimized_variables(each)}
+        known |= self._once_trainable
+        if new := [w.path for w in self.learner.model.trainable_weights if id(w) not in known]:
+            raise ConfigError(
+                f"{listed(new)} became trainable, but the optimizer was built without them. Leave "
+                "them trainable at first, and have a callback freeze them in on_train_begin. Or "
+                "compile the model with a new optimizer, between two calls of fit."
+            )

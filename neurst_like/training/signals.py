@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from neurst_like.api.observer import Observer
+from neurst_like.cluster import slurm
 from neurst_like.console import show
 from neurst_like.errors import Stopped
 
@@ -86,12 +87,11 @@ def _deferred(unsaved: str | None) -> Iterator[Observer]:
                 signal.signal(number, _DEFAULT_HANDLERS[number])
 
     def handle(number: int, _: object) -> None:
-        # A terminal that closes sends SIGHUP twice, so that never counts as insisting.
         insists = held and time.monotonic() - held[0][1] > _DUPLICATE_SECONDS
         if os.getpid() != pid:  # A data loader's fork, which has nothing to save.
             release()
             signal.raise_signal(number)
-        elif unsaved or (insists and number != signal.SIGHUP):
+        elif unsaved or (insists and not _comes_twice(number)):
             held.clear()
             _say(f"Ended by a signal. {unsaved or 'No new checkpoint was saved.'}")
             release()
@@ -113,6 +113,13 @@ def _deferred(unsaved: str | None) -> Iterator[Observer]:
         release()
     if held:
         signal.raise_signal(held[0][0])
+
+
+def _comes_twice(number: int) -> bool:
+    """A terminal that closes sends SIGHUP twice, and Slurm repeats SIGTERM as a grace time ends."""
+    return number == signal.SIGHUP or (
+        number == signal.SIGTERM and slurm.repeats_sigterm(os.environ)
+    )
 
 
 def _say(message: str) -> None:

@@ -11,6 +11,7 @@ from neurst_like.api.model_task import ModelTask
 from neurst_like.api.observer import Observer
 from neurst_like.api.source import Source
 from neurst_like.api.task import Task
+from neurst_like.checkpoints import layer_state
 from neurst_like.checkpoints.best import Best
 from neurst_like.checkpoints.state import share
 from neurst_like.checkpoints.store import Store
@@ -32,13 +33,15 @@ def opened(
     assets.share(task, run, backend)
     file = source / outputs.MODEL if outputs.is_finished(source) else source
     model = None
-    is_everywhere = all(backend.gather(file.is_file()))
+    is_everywhere = all(backend.peers.all_gather_object(file.is_file()))
     if is_everywhere and not (isinstance(task, ModelTask) and task.needs_compiled_model):
         # Opening the file needs neither the backbone nor the data, as building the model may. But
         # Keras can't open every model that it saves: then the config's model takes its weights.
         with contextlib.suppress(ConfigError), settings.model_scope(chosen, backend):
             model = open_model(file)
-    if not all(backend.gather(model is not None)):
+    # A file that lacks its vocabularies is of use too, if the config's model makes them again.
+    is_usable = model is not None and layer_state.is_complete(model)
+    if not all(backend.peers.all_gather_object(is_usable)):
         model = None
     if from_config := model is None:
         model = settings.built_model(chosen, task, backend)
@@ -52,6 +55,8 @@ def opened(
         load = functools.partial(weights.load_all, learner.model, file, observer)
         storage.load_on_chief(learner.model.weights, backend, load)
     share(learner.model.weights, backend)
+    layer_state.refresh(learner.model)
+    layer_state.share(learner.model, backend)
     return task, learner
 
 

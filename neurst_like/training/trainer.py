@@ -1,16 +1,19 @@
 """`Trainer`: from a task and some settings to a trained model."""
 
 import contextlib
-import dataclasses
 import functools
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+
+import keras
 
 from neurst_like.api.backend import Alone, Backend
 from neurst_like.api.observer import Observer, Observers
 from neurst_like.api.task import Task
-from neurst_like.checkpoints import identity
+from neurst_like.checkpoints import identity, layer_state
+from neurst_like.checkpoints.format import Checkpoint
 from neurst_like.checkpoints.lock import locked
 from neurst_like.checkpoints.manager import CheckpointManager, RunFacts
 from neurst_like.checkpoints.state import TrainState
@@ -18,17 +21,19 @@ from neurst_like.checkpoints.store import Store
 from neurst_like.console import Console
 from neurst_like.data.batches import Batches
 from neurst_like.readers.indexed import summaries_of
+from neurst_like.readers.summary import Summary
 from neurst_like.remote.mirror import working_folder
-from neurst_like.run_folder import assets, data_summary
+from neurst_like.run_folder import assets, data_summary, held_out
 from neurst_like.run_folder.outputs import Outputs, Result, weights_sha256
 from neurst_like.step.patterns import base_of
 from neurst_like.step.step import Stop
 from neurst_like.step.tables import storage
 from neurst_like.training import settings
-from neurst_like.training.callbacks import Callbacks, Logs
+from neurst_like.training.callbacks import Callbacks
 from neurst_like.training.facts import run_facts
 from neurst_like.training.feed import TaskFeed
 from neurst_like.training.frozen_base import warm_start_base
+from neurst_like.training.journal import Journal
 from neurst_like.training.loop import Cadence, Loop
 from neurst_like.training.model import WrappedModel
 from neurst_like.training.monitors import require_logged
@@ -43,6 +48,30 @@ from neurst_like.training.validation import Validation
 
 _HOW_TO_SAVE = "Give train() a model_dir, and it will save before it stops."
 _HOW_TO_RESUME = "Start again with the same --model_dir to go on."
+
+
+class _Job(NamedTuple):
+    """Where a run takes place."""
+
+    backend: Backend
+    folder: Path | None  # On the chief alone.
+    observer: Observer
+    resources: contextlib.ExitStack
+
+    @property
+    def store(self) -> Store | None:
+        return Store(self.folder / "checkpoints") if self.folder else None
+
+
+class _Prepared(NamedTuple):
+    """A run whose data is open and whose step is traced."""
+
+    programs: Programs
+    feed: TaskFeed
+    validate: Validation
+    facts: RunFacts
+    assets: Mapping[str, bytes]
+    data_read: Sequence[Summary]
 
 
 class Trainer(settings.Settings):
@@ -80,25 +109,51 @@ class Trainer(settings.Settings):
             try:
                 with contextlib.ExitStack() as resources:
                     everyone = Observers(observer, *trackers)
-                    return self._train(task, backend, folder, everyone, resources)
+                    return self._train(task, _Job(backend, folder, everyone, resources))
             except BaseException as error:
                 for tracker in trackers:
                     tracker.emit("abort", message=str(error))
                 raise
 
-    def _train(
-        self,
-        task: Task,
-        backend: Backend,
-        folder: Path | None,
-        observer: Observer,
-        resources: contextlib.ExitStack,
-    ) -> Result:
+    def _train(self, task: Task, job: _Job) -> Result:
         goodput = Goodput()
-        resuming = folder is not None and bool(Store(folder / "checkpoints").steps())
+        run = self._prepare(task, job)
+        learner = run.programs.learner
+        wrapped = WrappedModel(learner.model, job.backend, learner.options)
+        wrapped.use(run.programs)
+        callbacks = self._callbacks(wrapped, run)
+        checkpoints = self._checkpoints(run, job)
+        found = checkpoints.resume(run.feed.goal, learner.optimizers)
+        journal = self._open_outputs(run, job, found)
+        loop = Loop(
+            run.programs,
+            run.feed,
+            Cadence(self.summary_steps, self.checkpoint_steps),
+            run.validate,
+            callbacks,
+            Summaries(run.programs, job.observer, journal.record),
+            job.observer,
+            checkpoints,
+            _HOW_TO_RESUME,
+            journal.notes,
+            goodput,
+        )
+        with wrapped.in_training():
+            loop.begin(found)
+            devices = self._announce_start(run, job, journal, found)
+            if loop.run() is Stop.CALLBACK:
+                job.observer.notice(f"A callback ended training at step {run.feed.step}.")
+            result = self._finish(loop, run, journal, found, devices)
+        return self._publish(result, job, journal)
+
+    def _prepare(self, task: Task, job: _Job) -> _Prepared:
+        """Builds the model, opens the data, takes any warm start, and traces the step."""
+        backend, observer = job.backend, job.observer
+        resuming = backend.peers.broadcast_object(bool(job.store and job.store.steps()))
         with announced(observer, "loading the data and building the model"):
-            files = assets.share(task, folder if resuming else None, backend)
+            files = assets.share(task, job.folder if resuming else None, backend)
             model = settings.built_model(self, task, backend)
+            started_weights = self._give_vocabularies(model, resuming, job)
             batches = settings.training_batches(self, task, model, backend.size, observer)
         if batches.note and backend.topology.processes > 1:
             observer.notice(batches.note)
@@ -109,111 +164,146 @@ class Trainer(settings.Settings):
         validate = Validation(task, learner, rows, observer)
         for read in (data_read := summaries_of(batches.source, validate.data)):
             observer.notice(str(read))  # The readers have logged their warnings already.
+        if self.warm_start and backend.is_chief and not resuming:
+            held_out.require_unseen_by(self.warm_start.path, summaries_of(validate.data))
         with announced(observer, "counting the examples"):
             last_step, eval_steps = settings.length(self, batches)
         feed = TaskFeed(batches, last_step, eval_steps, self.seed, backend)
-        resources.callback(feed.close)
-        uses_xla = programs.step(feed.spec, batches.count, observer).uses_xla
+        job.resources.callback(feed.close)
+        if started_weights != len(model.weights):
+            self._warm_start(model, resuming, job)
+        programs.step(feed.spec, batches.count, observer)
         facts = self._facts(programs, batches)
         self._compare_ranks(backend, facts, feed, observer)
-        callbacks = self._callbacks(programs, feed, validate.logged_names())
+        return _Prepared(programs, feed, validate, facts, files, data_read)
 
-        variables = TrainState(model, learner.optimizers, backend, base_of(model.weights))
-        checkpoints = CheckpointManager(
-            folder, self.keep_checkpoints, self.keep_best, variables, facts, backend, observer
-        )
-        resources.callback(checkpoints.close)
+    def _give_vocabularies(self, model: keras.Model, resuming: bool, job: _Job) -> int | None:
+        """Loads and shares layers' state before the data or any call of the model needs it.
+
+        Returns the number of weights that the model had, if that took the warm start.
+        """
+        weights = None
+        has_assets = any(hasattr(x, "save_assets") for x in layer_state.holders(model).values())
+        if has_assets and model.weights:
+            self._warm_start(model, resuming, job)
+            weights = len(model.weights)
+        if job.store and not layer_state.is_complete(model):
+            newest = job.store.latest(lambda fault: None)  # `resume` warns of any damage.
+            state = layer_state.from_arrays(newest.arrays) if newest else {}
+            layer_state.load(model, state, "the checkpoint")
+        layer_state.share(model, job.backend)
+        return weights
+
+    def _warm_start(self, model: keras.Model, resuming: bool, job: _Job) -> None:
         if self.warm_start and self.lora:
-            warm_start_base(self.warm_start, model, backend, observer)
-        elif self.warm_start and not backend.broadcast_object(resuming):
-            load = functools.partial(self.warm_start.load, model, observer)
-            storage.load_on_chief(model.weights, backend, load)
-        found = checkpoints.resume(last_step, learner.optimizers)
-        taken = found.step if found else 0
+            warm_start_base(self.warm_start, model, job.backend, job.observer)
+        elif self.warm_start and not resuming:
+            load = functools.partial(self.warm_start.load, model, job.observer)
+            storage.load_on_chief(model.weights, job.backend, load)
+
+    def _callbacks(self, wrapped: WrappedModel, run: _Prepared) -> Callbacks:
+        length, names = run.feed.epoch_length, run.validate.logged_names()
+        epochs = -(-run.feed.goal // length)
+        callbacks = Callbacks(self.callbacks, wrapped, wrapped.backend, 0, epochs, length)
+        callbacks.require_able_to_act(names)
+        if self.keep_best and names is not None:
+            require_logged("KeepBest", self.keep_best.monitor, names)
+        return callbacks
+
+    def _checkpoints(self, run: _Prepared, job: _Job) -> CheckpointManager:
+        model, optimizers = run.programs.learner.model, run.programs.learner.optimizers
+        checkpoints = CheckpointManager(
+            job.folder,
+            self.keep_checkpoints,
+            self.keep_best,
+            TrainState(model, optimizers, job.backend, base_of(model.weights)),
+            run.facts,
+            job.backend,
+            job.observer,
+        )
+        job.resources.callback(checkpoints.close)
+        return checkpoints
+
+    def _open_outputs(self, run: _Prepared, job: _Job, found: Checkpoint | None) -> Journal:
+        """Starts the folder's files, now that no refusal to resume can follow."""
+        learner, taken = run.programs.learner, found.step if found else 0
         if self.trace_steps is not None:
-            Trace.check(self.trace_steps, last_step)
+            Trace.check(self.trace_steps, run.feed.goal)
             if self.trace_steps[0] <= taken:
-                observer.warn(f"No trace is written: the run is already at step {taken}.")
-        hyperparameters = settings.hyperparameters(self, learner.optimizers) | {"xla": uses_xla}
-        ended = found is not None and last_step in (taken, found.facts["stopped_short_of"])
-        if found and ended:  # No step will be taken, so what is reported is the earlier start's.
-            hyperparameters = found.facts.get("hyperparameters", {"xla": uses_xla})
-            facts = dataclasses.replace(
-                facts, arithmetic=found.facts["arithmetic"], conditions=found.facts["conditions"]
-            )
-        outputs = None
-        if folder:
-            outputs = Outputs(folder, taken, backend, hyperparameters, model, self.histograms)
-            resources.callback(outputs.close)
-            assets.write(files, folder)
-            data_summary.write(data_read, folder)
-            if self.trace_steps is not None:
-                trace = Trace(self.trace_steps, folder / "tensorboard", observer)
-                programs.add_hook(resources.enter_context(contextlib.closing(trace)))
+                job.observer.warn(f"No trace is written: the run is already at step {taken}.")
+        xla = {"xla": run.programs.current.uses_xla}
+        hyperparameters = settings.hyperparameters(self, learner.optimizers) | xla
+        if found and found.has_ended(run.feed.goal):  # What is reported is the earlier start's.
+            hyperparameters = found.facts.get("hyperparameters", xla)
+        if job.folder is None:
+            return Journal(None, hyperparameters, found)
+        outputs = Outputs(
+            job.folder, taken, job.backend, hyperparameters, learner.model, self.histograms
+        )
+        job.resources.callback(outputs.close)
+        assets.write(run.assets, job.folder)
+        data_summary.write(run.data_read, job.folder)
+        if self.trace_steps is not None:
+            trace = Trace(self.trace_steps, job.folder / "tensorboard", job.observer)
+            run.programs.add_hook(job.resources.enter_context(contextlib.closing(trace)))
+        return Journal(outputs, hyperparameters, found)
 
-        history: list[Logs] = []
-        notes: dict[str, Any] = {"hyperparameters": hyperparameters}
+    def _announce_start(
+        self, run: _Prepared, job: _Job, journal: Journal, found: Checkpoint | None
+    ) -> list[str]:
+        """A collective, which returns each replica's device."""
+        devices, taken = job.backend.device_names(), found.step if found else 0
+        job.observer.emit(
+            "start",
+            step=taken,
+            last_step=taken if found and found.has_ended(run.feed.goal) else run.feed.goal,
+            hyperparameters=journal.notes["hyperparameters"],
+            model_dir=job.folder and str(job.folder),
+            devices=devices,
+        )
+        return devices
 
-        def record(line: Logs) -> None:
-            (outputs.record if outputs else history.append)(line)
-            notes["last_line"] = line
-
-        # If another replica saved the checkpoint, the chief may have died before it wrote this.
-        last = found.facts.get("last_line") if found else None
-        if outputs and last and all(line["step"] < last["step"] for line in outputs.history()):
-            record(last)
-        summaries = Summaries(programs, observer, record)
-        cadence = Cadence(self.summary_steps, self.checkpoint_steps)
-        loop = Loop(programs, feed, cadence, validate, callbacks, summaries, observer, checkpoints)
-        loop.how_to_resume, loop.notes, loop.goodput = _HOW_TO_RESUME, notes, goodput
-        loop.begin(found)
-        devices, model_dir = backend.device_names(), folder and str(folder)
-        about = {"hyperparameters": hyperparameters, "model_dir": model_dir, "devices": devices}
-        observer.emit("start", step=taken, last_step=taken if ended else last_step, **about)
-        if loop.run() is Stop.CALLBACK:
-            observer.notice(f"A callback ended training at step {feed.step}.")
+    def _finish(
+        self,
+        loop: Loop,
+        run: _Prepared,
+        journal: Journal,
+        found: Checkpoint | None,
+        devices: list[str],
+    ) -> Result:
+        """Ends the callbacks, and scores the final weights."""
+        model, backend = run.programs.learner.model, run.programs.learner.backend
         metrics, before = loop.validation(), weights_sha256(model)
         loop.finish()
         # An average, or the best epoch's weights, may just have been put in place.
-        if any(backend.gather((after := weights_sha256(model)) != before)):
-            metrics = validate()
-
-        if times := timing.breakdown(loop.speed, programs.current.delays, backend):
-            times["goodput"] = backend.broadcast_object(goodput.share(loop.speed))
-        result = Result(
-            step=feed.step,
+        if any(backend.peers.all_gather_object((after := weights_sha256(model)) != before)):
+            metrics = run.validate()
+        if times := timing.breakdown(loop.speed, run.programs.current.delays, backend):
+            times["goodput"] = backend.peers.broadcast_object(loop.goodput.share(loop.speed))
+        facts = found.facts if found and found.has_ended(run.feed.goal) else vars(run.facts)
+        return Result(
+            step=run.feed.step,
             backend=backend.name,
             replicas=backend.size,
             weights_sha256=after,
             examples_per_second=loop.speed.rate,
             metrics=metrics,
-            exact=facts.arithmetic["exact"],
-            conditions=facts.conditions,
+            exact=facts["arithmetic"]["exact"],
+            conditions=facts["conditions"],
             timing=times,
             model=model,
             devices=devices,
-            history=backend.broadcast_object(outputs.history() if outputs else history),
+            history=backend.peers.broadcast_object(journal.history()),
         )
-        if outputs:
-            outputs.finish(result)
-        if self.shard_embeddings:  # The chief reads the other ranks' rows for model.keras.
-            backend.exchange(b"")
-        observer.emit("finish", result=result.as_dict(), model_dir=model_dir)
-        return result
 
-    def _callbacks(self, programs: Programs, feed: TaskFeed, names: list[str] | None) -> Callbacks:
-        """`names` are those of an epoch's logs, if they are known yet."""
-        learner = programs.learner
-        wrapped = WrappedModel(learner.model, learner.backend, learner.options)
-        wrapped.use(programs)
-        epochs = -(-feed.goal // feed.epoch_length)
-        callbacks = Callbacks(
-            self.callbacks, wrapped, learner.backend, 0, epochs, feed.epoch_length
-        )
-        callbacks.require_able_to_act(names)
-        if self.keep_best and names is not None:
-            require_logged("KeepBest", self.keep_best.monitor, names)
-        return callbacks
+    def _publish(self, result: Result, job: _Job, journal: Journal) -> Result:
+        if journal.outputs:
+            journal.outputs.finish(result)
+        if self.shard_embeddings:  # The chief reads the other ranks' rows for model.keras.
+            job.backend.barrier()
+        model_dir = job.folder and str(job.folder)
+        job.observer.emit("finish", result=result.as_dict(), model_dir=model_dir)
+        return result
 
     def _facts(self, programs: Programs, batches: Batches) -> RunFacts:
         data: dict[str, int | str] = {}

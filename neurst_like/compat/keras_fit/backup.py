@@ -10,15 +10,17 @@ from typing import Any
 
 import keras
 
+from neurst_like.api.observer import Observer
+from neurst_like.checkpoints.format import Checkpoint
 from neurst_like.checkpoints.lock import locked
 from neurst_like.checkpoints.manager import CheckpointManager
 from neurst_like.checkpoints.state import TrainState
-from neurst_like.compat.keras_fit.feed import KerasFeed
 from neurst_like.errors import ConfigError, require_positive
 from neurst_like.remote.mirror import is_url
 from neurst_like.step.patterns import base_of
 from neurst_like.training.facts import run_facts
 from neurst_like.training.loop import Cadence, Loop
+from neurst_like.training.programs import Programs
 
 _KERAS_BACKUP = "latest.weights.h5"
 
@@ -46,6 +48,7 @@ class Backup:
         require_positive(True, save_freq=steps)
         self.cadence = Cadence(checkpoint_steps=steps, checkpoint_each_epoch=steps is None)
         self._folder = Path(name)
+        self.how_to_resume = f"Run the script again to go on from {self._folder}."
         self._keep = 2 if callback.double_checkpoint else 1
         self._deletes = callback.delete_checkpoint
 
@@ -57,43 +60,45 @@ class Backup:
             raise ConfigError("callbacks holds more than one BackupAndRestore. Keep one.")
         return cls(found[0]) if found else None, [c for c in callbacks if c not in found]
 
-    def train(self, loop: Loop, feed: KerasFeed, batches: dict[str, Any]) -> None:
-        """Runs `loop` from the newest checkpoint. `batches` is what a resume must not change."""
-        learner, observer = loop.programs.learner, loop.observer
-        backend, options = learner.backend, learner.options
+    @contextlib.contextmanager
+    def resumed(
+        self, programs: Programs, data: dict[str, Any], observer: Observer
+    ) -> Iterator[tuple[CheckpointManager, Checkpoint | None]]:
+        """A collective: loads any checkpoint. `data` is what must be as it was about the batches.
+
+        If the block succeeds, the checkpoints are deleted, unless the callback says to keep them.
+        """
+        learner = programs.learner
+        backend, options, model = learner.backend, learner.options, learner.model
         cut = {"micro_batch_size": options.micro_batch_size, "update_cycle": options.update_cycle}
+        variables = TrainState(model, learner.optimizers, backend, base_of(model.weights))
+        facts = run_facts(programs, data, cut, {})
         with self._opened(backend.is_chief) as folder:
-            loop.checkpoints = CheckpointManager(
-                folder,
-                self._keep,
-                None,
-                TrainState(
-                    learner.model, learner.optimizers, backend, base_of(learner.model.weights)
-                ),
-                run_facts(loop.programs, batches, cut, {}),
-                backend,
-                observer,
-                folder_setting="backup_dir",
+            manager = CheckpointManager(
+                folder, self._keep, None, variables, facts, backend, observer, "backup_dir"
             )
-            loop.how_to_resume = f"Run the script again to go on from {self._folder}."
-            with contextlib.closing(loop.checkpoints):
-                found = loop.checkpoints.resume(sys.maxsize, learner.optimizers)
-                loop.begin(found)
-                if found and (feed.finished or loop.callbacks.stop_training):
-                    observer.warn(
-                        f"No step is taken: the run in {self._folder} had already ended, after "
-                        f"{feed.epoch} epoch(s). To train anew, use another backup_dir."
-                    )
-                loop.run()
-                # The script may be ended before it saves the model, so the backup has to stay.
-                if any(backend.gather(bool(observer.stop_requested))):
-                    raise loop.stopped()
-                loop.finish()
+            with contextlib.closing(manager):
+                yield manager, manager.resume(sys.maxsize, learner.optimizers)
             if folder and self._deletes:
                 shutil.rmtree(folder / "checkpoints")
                 (folder / ".lock").unlink(missing_ok=True)
                 with contextlib.suppress(OSError):  # Files of the user's own stay.
                     folder.rmdir()
+
+    def train(self, loop: Loop, found: Checkpoint | None) -> None:
+        """Runs `loop` from the checkpoint that `resumed` has loaded."""
+        learner, observer = loop.programs.learner, loop.observer
+        loop.begin(found)
+        if found and (loop.feed.finished or loop.callbacks.stop_training):
+            observer.warn(
+                f"No step is taken: the run in {self._folder} had already ended, after "
+                f"{loop.feed.epoch} epoch(s). To train anew, use another backup_dir."
+            )
+        loop.run()
+        # The script may be ended before it saves the model, so the backup has to stay.
+        if any(learner.backend.peers.all_gather_object(bool(observer.stop_requested))):
+            raise loop.stopped()
+        loop.finish()
 
     @contextlib.contextmanager
     def _opened(self, is_chief: bool) -> Iterator[Path | None]:

@@ -13,6 +13,7 @@ from neurst_like import private
 from neurst_like.api.backend import Alone, Backend
 from neurst_like.api.observer import Observer, Observers
 from neurst_like.api.task import Objective
+from neurst_like.checkpoints import layer_state
 from neurst_like.compat.keras_fit.backup import Backup
 from neurst_like.compat.keras_fit.feed import KerasFeed
 from neurst_like.data.epochs import Epochs
@@ -70,6 +71,7 @@ class GradAccumModel(WrappedModel):
 
         A model with a `compile` or a step of its own is passed the arguments, whatever they are.
         """
+        super().compile()
         is_stock = type(self.model).compile is keras.Model.compile and not own_methods(self.model)
         if is_stock or isinstance(kwargs.get("loss", [*args, None, None][1]), Objective):
             self._compile_objective(*args, **kwargs)
@@ -159,9 +161,10 @@ class GradAccumModel(WrappedModel):
         if validation_split and validation_data is None:
             (x, y, sample_weight), validation_data = _split((x, y, sample_weight), validation_split)
         arguments = {"shuffle": shuffle, "class_weight": class_weight}
+        layer_state.share(self.model, self.backend)
         data = Epochs(self.model, x, y, sample_weight, batch_size, steps_per_epoch, **arguments)
 
-        with stopping_on_signals(backup is not None, _HOW_TO_SAVE) as signals:
+        with stopping_on_signals(backup is not None, _HOW_TO_SAVE) as signals, self.in_training():
             observer = Observers(signals, ScriptObserver(self.backend, verbose))
             feed = self._feed(data, range(initial_epoch, epochs), observer)
             evaluation = None
@@ -175,14 +178,15 @@ class GradAccumModel(WrappedModel):
             def validate() -> Logs:
                 return evaluation(runner) if evaluation and feed.epoch + 1 in validated else {}
 
-            cadence = backup.cadence if backup else Cadence()
             summaries = Summaries(programs, observer)
-            loop = Loop(programs, feed, cadence, validate, runner, summaries, observer)
             if backup:
                 sizes = {"batch size": batch_size, "length of an epoch": feed.epoch_length}
-                backup.train(loop, feed, sizes)
+                with backup.resumed(programs, sizes, observer) as (checkpoints, found):
+                    parts = (backup.cadence, validate, runner, summaries, observer, checkpoints)
+                    backup.train(Loop(programs, feed, *parts, backup.how_to_resume), found)
             else:
                 self._share_weights()
+                loop = Loop(programs, feed, Cadence(), validate, runner, summaries, observer)
                 loop.begin(None)
                 loop.run()
                 loop.finish()
@@ -200,8 +204,10 @@ class GradAccumModel(WrappedModel):
         programs, observer = self.programs, ScriptObserver(self.backend, 0)
         data = Epochs(self.model, x, y, sample_weight, steps=1, class_weight=class_weight)
         feed = self._feed(data, range(1), observer)
-        if not self._shared_weights:
+        if not self._shared_weights or programs.is_stale:
             self._share_weights()
+            programs.follow_layer_state()
+            programs.retrace_if_stale(observer)
         summaries = Summaries(programs, observer)
         for chunk in feed.rest_of_epoch(1):
             step = programs.step(chunk.spec, None, observer)
@@ -230,7 +236,7 @@ class GradAccumModel(WrappedModel):
     def _share_weights(self) -> None:
         optimizers = self.programs.learner.optimizers.values()
         slots = [slot for optimizer in optimizers for slot in private.optimizer_state(optimizer)]
-        share_all_but_base([*self.model.weights, *slots], self.backend)
+        share_all_but_base(self.model, self.backend, slots)
         self._shared_weights = True
 
     @contextlib.contextmanager

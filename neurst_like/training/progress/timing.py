@@ -54,7 +54,7 @@ def breakdown(speed: Speed, delays: Sequence[float], backend: Backend) -> dict[s
         return {}
     recent = list(delays)[-speed.steps :]
     mine = [speed.seconds / speed.steps, speed.input_seconds / speed.steps, recent]
-    return split(*map(np.array, zip(*backend.gather(mine), strict=True)))
+    return split(*map(np.array, zip(*backend.peers.all_gather_object(mine), strict=True)))
 
 
 def split(steps: np.ndarray, inputs: np.ndarray, delays: np.ndarray) -> dict[str, Any]:
