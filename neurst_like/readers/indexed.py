@@ -1,6 +1,7 @@
 """What all file sources share: a look-up, and subsets that keep the source's own attributes."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
@@ -78,7 +79,11 @@ class Indexed(Source):
 def summaries_of(*data: object) -> tuple[Summary, ...]:
     """What readers said of any of `data`, each thing once."""
     found = (each for source in data if isinstance(source, Indexed) for each in source.summaries)
-    return tuple(dict.fromkeys(found))
+    once: dict[str, Summary] = {}
+    for each in found:  # The parts of a source may have warnings of their own.
+        warnings = (*once.get(str(each), each).warnings, *each.warnings)
+        once[str(each)] = dataclasses.replace(each, warnings=tuple(dict.fromkeys(warnings)))
+    return tuple(once.values())
 
 
 def origins_of(source: Source) -> Origins:

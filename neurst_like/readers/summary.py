@@ -16,6 +16,8 @@ FOLDED = "In {} quoted cell(s) the lines look like rows, such as from {}. Look f
 UNNAMED = "Left out {} column(s) without a name, such as in {}."
 EMPTY = "Left out {} empty column(s), such as '{}'."
 UNITS = "Read {} column(s) of numbers with units as categories, such as '{}'."
+HEADLESS = "Read {} file(s) as having no header, such as {}. The columns are column_1 and so on."
+HELD_BACK = "Left out {} validation or test file(s), such as {}. `split` chooses which to read."
 BLANK = "Skipped {} blank line(s), such as {}."
 GUESSED = "Guessed the code page of {} file(s), such as {}. If letters look wrong, set `encoding`."
 MATCHED = "Merged {} spelling(s), such as {}."
@@ -38,6 +40,19 @@ class Summary:
         return f"Read {self.path}: {', '.join(self.facts)}."
 
 
+@dataclasses.dataclass(frozen=True)
+class TableSummary(Summary):
+    """Also what a schema needs, to have later tables read as this one was.
+
+    Attributes:
+        dates: The name and the format of each column of dates or times.
+        merged: Whether categories are folded, and not as they are spelt.
+    """
+
+    dates: tuple[tuple[str, str], ...] = ()
+    merged: bool = True
+
+
 class HeldOut(Summary):
     """Which examples `hold_out` set aside. A run's data.txt keeps it, for `evaluate` to compare."""
 
@@ -49,10 +64,14 @@ def summarise(path: Locations, *facts: str, warnings: Sequence[str] = ()) -> tup
     """A source's `summaries`. The warnings are logged too, so that they show outside training."""
     first, *others = [path] if isinstance(path, str | os.PathLike) else path
     name = os.fspath(first) + (f" and {len(others):,} more" if others else "")
-    summary = Summary(masked(name), facts, tuple(map(masked, warnings)))
-    for warning in summary.warnings:
+    return (warned(Summary(masked(name), facts), [masked(warning) for warning in warnings]),)
+
+
+def warned(summary: Summary, warnings: Sequence[str]) -> Summary:
+    """`summary` with more warnings, which are logged too."""
+    for warning in warnings:
         _warn_once(summary.path, warning)
-    return (summary,)
+    return dataclasses.replace(summary, warnings=(*summary.warnings, *warnings))
 
 
 @functools.lru_cache(1000)
@@ -103,16 +122,18 @@ def named_as(files: list[File], fits: Callable[[File], bool], findings: Findings
     return chosen or files
 
 
-def of_table(facts: dict[str, Any], files: int, target: str | None) -> list[str]:
+def of_table(facts: dict[str, Any], files: int, target: str | None, dates: Any) -> list[str]:
     """What was inferred of a table, given the facts that its conversion found."""
     columns, words = facts["columns"], facts["categories"]
-    numeric = [name for name in columns if name != target and name not in words]
+    numeric = [name for name in columns if not (name == target or name in words or name in dates)]
+    timed = [name for name in dates if name != target]
     categorical = [name for name in words if name != target]
     said = [
         counted(facts["rows"], "row"),
         counted(files, "file"),
         counted(len(numeric), "numeric column", numeric),
         counted(len(categorical), "categorical column", categorical),
+        *([counted(len(timed), "date or time column", timed)] if timed else []),
     ]
     if target in words:
         classes = counted(len(words[target]), "class", sorted(words[target]))

@@ -41,7 +41,7 @@ class ImageData:
     image_key: str | None = None
     label_key: str | None = None
     validation_fraction: float = 0.1
-    merge_spellings: bool = True
+    merge_spellings: bool | None = None
     pixel_range: Sequence[float] | None = None
 
     def __post_init__(self) -> None:

@@ -49,7 +49,7 @@ class TextClassificationTask(PretrainedTask):
         label: str | None = None,
         max_length: int = 128,
         validation_fraction: float = 0.05,
-        merge_spellings: bool = True,
+        merge_spellings: bool | None = None,
         encoding: str | None = None,
     ) -> None:
         super().__init__(path, backbone, max_length, validation_fraction, encoding)

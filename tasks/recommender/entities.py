@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from neurst_like.errors import ConfigError
 from neurst_like.readers import TableSchema
-from neurst_like.readers.indexed import Indexed
-from neurst_like.tasks.common import mapped
+from neurst_like.readers.indexed import Indexed, derived
+from neurst_like.readers.store import key_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,12 @@ class Entities:
                 f"The table of features has {counts.max()} rows whose {key} is "
                 f"'{distinct[counts.argmax()]}'. Keep one."
             )
-        schema = TableSchema.fit(mapped(side, lambda x, _: {name: x[name] for name in columns}))
+        rest = derived(
+            side,
+            lambda rows: {name: values[rows] for name, values in columns.items()},
+            key_of(side.fingerprint(), key),
+        )
+        schema = TableSchema.fit(rest)
         entities = cls.of({*names, *described}, None, key)
         rows, sizes = entities.ids(described), [len(words) + 1 for words in schema.vocabularies]
         for kind, values in schema.encode(columns).items():

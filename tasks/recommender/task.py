@@ -19,14 +19,19 @@ from neurst_like.readers.files import Locations
 from neurst_like.readers.indexed import Indexed, summaries_of
 from neurst_like.readers.store import key_of
 from neurst_like.readers.tables.cells import column_name
-from neurst_like.tasks.common import asset, json_asset, json_bytes, mapped, split_of
+from neurst_like.readers.tables.columns import TableFile, table_files
+from neurst_like.readers.tables.source import column_names, has_split
+from neurst_like.tasks.common import asset, json_asset, json_bytes, mapped
 from neurst_like.tasks.inference import Columns, Outputs, Predictor, Vocabulary, traced
 from neurst_like.tasks.recommender.entities import Entities, filled
 from neurst_like.tasks.recommender.model import factorisation
 from neurst_like.tasks.recommender.ranking import best_items
 from neurst_like.tasks.settings import require_counts, require_fractions
+from neurst_like.tasks.tables.serving import checked, spellings
+from neurst_like.tasks.tables.splitting import table_split
 
 _NAMES, _ARRAYS = "recommender.json", "recommender.safetensors"
+_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +60,11 @@ class RecommenderTask(Task):
         l2: The penalty on the squares of the vectors that an example looks up.
         negatives: See `rating`.
         top_k: How many items `predict` gives each user.
-        validation_fraction: The share of the rows to hold out.
+        validation_fraction: The share of the rows to hold out, if none are marked as validation.
+        categorical: Columns of the tables of features that are categories, whatever they hold.
+        exclude: Columns of those tables to leave out.
+
+    The other arguments are those of `read_table`, which docs/data.md describes.
     """
 
     def __init__(
@@ -71,6 +80,11 @@ class RecommenderTask(Task):
         negatives: int = 4,
         top_k: int = 10,
         validation_fraction: float = 0.2,
+        categorical: Sequence[str] = (),
+        exclude: Sequence[str] = (),
+        decimal: str | None = None,
+        encoding: str | None = None,
+        date_order: str | None = None,
     ) -> None:
         require_counts("RecommenderTask", width=width, negatives=negatives, top_k=top_k)
         require_fractions("RecommenderTask", l2=l2, validation_fraction=validation_fraction)
@@ -80,6 +94,16 @@ class RecommenderTask(Task):
         self._width, self._l2, self._top_k = width, l2, top_k
         self._negatives = 0 if rating else negatives
         self._fraction = validation_fraction
+        self._categorical, self._exclude = {*column_names(categorical)}, {*column_names(exclude)}
+        self._encoding, self._version = encoding, _VERSION
+        options: dict[str, Any] = {
+            "decimal": decimal,
+            "encoding": encoding,
+            "date_order": date_order,
+        }
+        # Ids are names, so `007` is not `7`, nor `a` `A`.
+        self._read = functools.partial(read_table, merge_spellings=False, **options)
+        self._rows = functools.cache(self._encoded)
         self._predictor = Predictor(
             lambda model: traced(
                 functools.partial(self._best, model), tf.TensorSpec([None], tf.int32)
@@ -92,7 +116,7 @@ class RecommenderTask(Task):
         return factorisation(known.users, known.items, self._width, l2, known.offset)
 
     def data(self, split: str) -> Source | None:
-        return split_of(lambda name: self._rows if name == "train" else None, split, self._fraction)
+        return table_split(self._rows, self._has, split, self._fraction)
 
     def prepare(self, batch: Any, seed: Any, training: bool) -> tuple[Any, Any, None]:
         known, (x, y) = self._known, batch
@@ -115,7 +139,7 @@ class RecommenderTask(Task):
         return [keras.metrics.RootMeanSquaredError("rmse"), keras.metrics.MeanAbsoluteError("mae")]
 
     def inputs(self, path: str) -> Source:
-        table = _read(path, self._user, numeric=[])
+        table = self._read(path, categorical=[self._user], numeric=[])
         names = filled(table.read(np.arange(len(table)))[self._user], self._user, table)
         columns = {"name": names, "user": self._known.users.ids(names)}
         return mapped(table, lambda _, rows: {key: x[rows] for key, x in columns.items()})
@@ -129,14 +153,16 @@ class RecommenderTask(Task):
         users = Vocabulary(self._known.users.names)
 
         def serve(names: tf.Tensor) -> Outputs:
-            ids = tf.maximum(users.find(tf.strings.strip(names)), 0)
-            return {"user": names} | self._best(model, ids)
+            names = spellings(names)
+            names = checked(names, tf.equal(names, ""), "The name of a user is empty.")
+            return {"user": names} | self._best(model, tf.maximum(users.find(names), 0))
 
         return traced(serve, tf.TensorSpec([None], tf.string, "user"))
 
     def assets(self) -> Mapping[str, bytes]:
         known, arrays = self._known, {"seen": self._known.seen}
         facts: dict[str, Any] = {"offset": known.offset, "clicks": known.clicks}
+        facts["version"] = self._version
         for role, entities in (("users", known.users), ("items", known.items)):
             facts[role] = entities.names
             arrays |= {f"{role}/{kind}": values for kind, values in entities.features.items()}
@@ -144,6 +170,7 @@ class RecommenderTask(Task):
 
     def use_assets(self, assets: Mapping[str, bytes]) -> None:
         facts = json_asset(assets, _NAMES)
+        self._version = facts.get("version", 1)
         try:
             arrays = safetensors.numpy.load(asset(assets, _ARRAYS))
         except safetensors.SafetensorError as error:
@@ -163,51 +190,70 @@ class RecommenderTask(Task):
             model, known.users, known.items, known.seen, known.offset, ids, self._top_k
         )
 
-    @functools.cached_property
-    def _table(self) -> Indexed:
-        return _read(
-            self._path, self._user, self._item, target=self._rating, classify=False, numeric=[]
-        )
+    def _has(self, split: str) -> bool:
+        names = [self._user, self._item]
+        return self._version > 1 and has_split(self._path, split, names, self._encoding)
 
-    @functools.cached_property
-    def _columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _table(self, split: str) -> Indexed:
+        # The runs of version 1 trained on all files, whatever their names.
+        options = {"classify": False, "numeric": [], "split": split if self._version > 1 else "all"}
+        return self._read(self._path, self._rating, categorical=[self._user, self._item], **options)
+
+    def _columns(self, table: Indexed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's user and item, by name, and its rating."""
-        batch = self._table.read(np.arange(len(self._table)))
-        x, y = batch if self._rating else (batch, np.ones(len(self._table), np.float32))
-        user, item = (filled(x[name], name, self._table) for name in (self._user, self._item))
-        return user, item, y
+        batch = table.read(np.arange(len(table)))
+        x, y = batch if self._rating else (batch, np.ones(len(table)))
+        user, item = (filled(x[name], name, table) for name in (self._user, self._item))
+        return user, item, y.astype(np.float32)
 
     @functools.cached_property
     def _sides(self) -> dict[str, Indexed]:
-        return {key: _read(path, key) for key, path in self._side_paths.items() if path}
+        paths = {key: path for key, path in self._side_paths.items() if path}
+        headers = {
+            key: set(TableFile(table_files(path)[0], [key], self._encoding).names)
+            for key, path in paths.items()
+        }
+        for name in sorted((self._categorical | self._exclude).difference(*headers.values())):
+            raise ConfigError(f"No table of features has the column '{name}'. Check its name.")
+        return {
+            key: self._read(
+                path,
+                categorical=sorted({key, *self._categorical & headers[key]}),
+                exclude=sorted(self._exclude & headers[key]),
+            )
+            for key, path in paths.items()
+        }
 
     @functools.cached_property
     def _known(self) -> _Known:
-        user, item, y = self._columns
+        user, item, y = self._columns(table := self._table("train"))
         users = Entities.of(user, self._sides.get(self._user), self._user)
         items = Entities.of(item, self._sides.get(self._item), self._item)
         seen = np.unique(np.stack([users.ids(user), items.ids(item)], 1), axis=0)
-        clicks = bool(np.isin(y, (0, 1)).all())
         if self._rating and y.min() == y.max():
             raise ConfigError(
                 f"Every value in the column '{self._rating}' is {y[0]:g}. For a table of clicks "
                 "alone, set RecommenderTask.rating = None."
             )
-        return _Known(users, items, seen, 0.0 if clicks else float(y.mean(dtype=float)), clicks)
+        if np.isin(y, (0, 1)).all():
+            return _Known(users, items, seen, 0.0, clicks=True)
+        trained_on = table_split(lambda _: table, self._has, "train", self._fraction)
+        assert trained_on is not None
+        mean = trained_on.read(np.arange(len(trained_on)))[1].mean(dtype=float)
+        return _Known(users, items, seen, float(mean), clicks=False)
 
-    @functools.cached_property
-    def _rows(self) -> Source:
-        user, item, y = self._columns
+    def _encoded(self, split: str) -> Source:
+        user, item, y = self._columns(table := self._table(split))
+        if self._known.clicks and not np.isin(y, (0, 1)).all():
+            raise ConfigError(
+                f"The column '{self._rating}' has only 0 and 1 in training, and other values in "
+                f"the {split} rows. Write all splits alike."
+            )
         users, items = self._known.users.ids(user), self._known.items.ids(item)
-        tables = self._table, *self._sides.values()
+        tables = table, *self._sides.values()
         return Indexed(
             len(y),
             lambda rows: ({"user": users[rows], "item": items[rows]}, y[rows]),
             key_of(*(table.fingerprint() for table in tables)),
             summaries=summaries_of(*tables),
         )
-
-
-def _read(path: Locations, *keys: str, **options: Any) -> Indexed:
-    """Ids are names, so `007` is not `7`, nor `a` `A`."""
-    return read_table(path, categorical=keys, merge_spellings=False, **options)

@@ -17,9 +17,10 @@ def table_model(schema: TableSchema, units: Sequence[int], dropout: float) -> ke
     """
     inputs, parts = {}, []
     if schema.numeric:
-        x = inputs["numeric"] = keras.Input((len(schema.numeric),), name="numeric")
-        x = layers.Rescaling(1, [-mean for mean in schema.means], dtype="float32", name="centre")(x)
-        scales = [1 / deviation for deviation in schema.deviations]
+        means, deviations = schema.standardisation
+        x = inputs["numeric"] = keras.Input((len(means),), name="numeric")
+        x = layers.Rescaling(1, [-mean for mean in means], dtype="float32", name="centre")(x)
+        scales = [1 / deviation for deviation in deviations]
         x = layers.Rescaling(scales, dtype="float32", name="standardise")(x)
         parts.append(keras.ops.nan_to_num(x))
     if schema.categorical:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from neurst_like.api.keras_terms import get_loss, summed_loss
@@ -14,11 +15,13 @@ from neurst_like.api.task import Task
 from neurst_like.errors import ConfigError
 from neurst_like.readers import TableSchema, read_table
 from neurst_like.readers.files import Locations
-from neurst_like.tasks.common import json_asset, json_bytes, split_of
+from neurst_like.readers.tables.source import column_names, has_split
+from neurst_like.tasks.common import json_asset, json_bytes, mapped
 from neurst_like.tasks.inference import Columns, Outputs, Predictor, classified, traced
 from neurst_like.tasks.settings import require_counts, require_fractions
 from neurst_like.tasks.tables import serving
 from neurst_like.tasks.tables.model import table_model
+from neurst_like.tasks.tables.splitting import table_split
 
 _ASSET = "schema.json"
 
@@ -29,9 +32,10 @@ class TableTask(Task):
     Args:
         path: The table.
         target: The column to predict.
-        validation_fraction: The share of the rows to hold out.
+        validation_fraction: The share of the rows to hold out, if none are marked as validation.
         units: Of each hidden layer.
         dropout: After each hidden layer.
+        max_categories: How many of each column's commonest categories to keep. By default, all.
 
     The other arguments are those of `read_table`, which docs/data.md describes.
     """
@@ -49,7 +53,9 @@ class TableTask(Task):
         validation_fraction: float = 0.2,
         units: Sequence[int] = (128, 128),
         dropout: float = 0.0,
-        merge_spellings: bool = True,
+        merge_spellings: bool | None = None,
+        date_order: str | None = None,
+        max_categories: int | None = None,
     ) -> None:
         require_fractions("TableTask", validation_fraction=validation_fraction, dropout=dropout)
         if not target or not isinstance(target, str):
@@ -58,17 +64,22 @@ class TableTask(Task):
             raise ConfigError(f"TableTask.units is {units!r}. Give a list, such as [128, 128].")
         for count in units:
             require_counts("TableTask", units=count)
+        if max_categories is not None:
+            require_counts("TableTask", max_categories=max_categories)
         self._path = path
         self._target = target
         self._read = functools.partial(
-            read_table, decimal=decimal, encoding=encoding, merge_spellings=merge_spellings
+            read_table, decimal=decimal, encoding=encoding, date_order=date_order
         )
-        self._merge_spellings = merge_spellings
+        self._encoding, self._max_categories = encoding, max_categories
+        # The runs of version 1 trained on all files, whatever their names.
+        self._is_one_table = False
         self._kinds: dict[str, Any] = {
             "numeric": numeric,
             "categorical": categorical,
             "exclude": exclude,
             "classify": classify,
+            "merge_spellings": merge_spellings,
         }
         self._fraction = validation_fraction
         self._layers = units, dropout
@@ -78,8 +89,12 @@ class TableTask(Task):
         return table_model(self._schema, *self._layers)
 
     def data(self, split: str) -> Source | None:
-        rows = self._rows(split)
-        return None if rows is None else self._schema.encoded(rows, standardise=False)
+        if (rows := self._rows(split)) is None:
+            return None
+        encoded = self._schema.encoded(rows, standardise=False)
+        if origin := self._schema.target_origin:  # Now, since a step takes only float32.
+            return mapped(encoded, lambda batch, _: (batch[0], np.float32(batch[1] - origin)))
+        return encoded
 
     def prepare(self, batch: Any, seed: Any, training: bool) -> tuple[Any, Any, None]:
         x, y = batch
@@ -110,18 +125,14 @@ class TableTask(Task):
             metric.update_state(*pair, sample_weight=weight)
 
     def inputs(self, path: str) -> Source:
-        schema = self._schema
-        rows = self._read(path, numeric=schema.numeric, categorical=schema.categorical)
-        return schema.encoded(rows, standardise=False)
+        return self._schema.encoded(self._read(path, schema=self._schema), standardise=False)
 
     def predict(self, model: keras.Model, batch: Any) -> Columns:
         return self._predictor(model, self._used(batch if isinstance(batch, Mapping) else batch[0]))
 
     def serving(self, model: keras.Model) -> Any:
         return traced(
-            lambda columns: self._outputs(
-                model, serving.encoded(self._schema, columns, self._merge_spellings)
-            ),
+            lambda columns: self._outputs(model, serving.encoded(self._schema, columns)),
             serving.column_specs(self._schema),
         )
 
@@ -129,27 +140,34 @@ class TableTask(Task):
         return {_ASSET: json_bytes(dataclasses.asdict(self._schema))}
 
     def use_assets(self, assets: Mapping[str, bytes]) -> None:
-        schema = self._schema = TableSchema(**json_asset(assets, _ASSET))
-        self._kinds = {
-            "numeric": schema.numeric,
-            "categorical": schema.categorical,
-            "classify": bool(schema.classes),
-        }
+        # A schema of version 1 left this to the config.
+        merged = {"merge_spellings": self._kinds["merge_spellings"] is not False}
+        schema = self._schema = TableSchema(**merged | json_asset(assets, _ASSET))
+        self._kinds = self._kinds | {"schema": schema}
+        self._is_one_table = schema.version == 1
 
     @functools.cached_property
     def _schema(self) -> TableSchema:
         train = self._rows("train")
         assert train is not None
-        return TableSchema.fit(train)
+        return TableSchema.fit(train, self._max_categories)
 
     @functools.cached_property
     def _table(self) -> Source:
-        return self._read(self._path, self._target, **self._kinds)
+        split = "all" if self._is_one_table else "train"
+        return self._read(self._path, self._target, split=split, **self._kinds)
 
     def _rows(self, split: str) -> Source | None:
-        return split_of(
-            lambda name: self._table if name == "train" else None, split, self._fraction
-        )
+        def read(name: str) -> Source:
+            if name == "train":
+                return self._table
+            return self._read(self._path, self._target, split=name, schema=self._schema)
+
+        def has(name: str) -> bool:
+            listed = [self._target, *column_names(self._kinds["categorical"])]
+            return not self._is_one_table and has_split(self._path, name, listed, self._encoding)
+
+        return table_split(read, has, split, self._fraction)
 
     def _used(self, x: Mapping[str, Any]) -> dict[str, Any]:
         return {name: group for name, group in x.items() if group.shape[1]}
@@ -160,7 +178,11 @@ class TableTask(Task):
 
     def _outputs(self, model: keras.Model, x: Any) -> Outputs:
         outputs, classes = model(x, training=False), self._schema.classes
-        return classified(outputs, classes) if classes else {"prediction": outputs[:, 0]}
+        if classes:
+            return classified(outputs, classes)
+        if origin := self._schema.target_origin:
+            outputs = tf.cast(outputs, tf.float64) + origin
+        return {"prediction": outputs[:, 0]}
 
     def _on_encoded(self, model: keras.Model) -> Any:
         specs = {name: tf.TensorSpec(x.shape, x.dtype) for name, x in model.input.items()}

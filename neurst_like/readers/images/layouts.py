@@ -42,7 +42,7 @@ def read_images(
     labelled: bool = True,
     image_key: str | None = None,
     label_key: str | None = None,
-    merge_spellings: bool = True,
+    merge_spellings: bool | None = None,
     pixel_range: Sequence[float] | None = None,
 ) -> ImageSource | None:
     """One split of the images at `path`, or None if the data has no such split.

@@ -62,7 +62,7 @@ class Options:
     labelled: bool = True
     image_key: str | None = None
     label_key: str | None = None
-    merge_spellings: bool = True
+    merge_spellings: bool | None = None
     pixel_range: Sequence[float] | None = None
 
 

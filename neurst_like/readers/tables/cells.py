@@ -26,13 +26,17 @@ QUANTITY = (
     f"-?(?:{_MONEY}) ?-?[0-9][0-9., ]*[km]?|-?[1-9][0-9]?(?:,[0-9]{{2}})+,[0-9]{{3}}(?:[.][0-9]+)?"
     f"|-?[0-9][0-9., ]*(?:{_MONEY}|(?:{_UNIT})[23]?|[a-zμ]+/[a-z]+[23]?)"
 )
-_TRAILING_ZEROS = re.compile(r"(-?[0-9]+)(?:[.,]0+|[.,]([0-9]*[1-9])0*)")
+# How a category that is a number loses its trailing zeros, unless they may be those of a thousand.
+ZEROS = ((r"^(-?[0-9]+)[.,]0+$", r"\1"), (r"^(-?[0-9]+)[.,]([0-9]*[1-9])0*$", r"\1.\2"))
+THOUSANDS = r"-?[1-9][0-9]{0,2}[.,][0-9]{3}"
+REPLACED = {"\u2212": "-", "\u200b": ""}  # The minus sign, and the space of no width.
+_REPLACED = str.maketrans(REPLACED)
 
 
 def fold(text: str) -> str:
     """Lower case, with one Unicode form and single spaces."""
     if not text.isascii():
-        text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").replace("\u200b", "")
+        text = unicodedata.normalize("NFKC", text).translate(_REPLACED)
     return " ".join(text.lower().split())
 
 
@@ -44,8 +48,9 @@ def column_name(text: str) -> str:
 def category(text: str) -> str:
     """The folded text. `1.0` is `1`, since a column with gaps turns integers into floats."""
     text = fold(text)
-    if match := _TRAILING_ZEROS.fullmatch(text):
-        return f"{match[1]}.{match[2]}" if match[2] else match[1]
+    if ("." in text or "," in text) and not re.fullmatch(THOUSANDS, text):
+        for pattern, replacement in ZEROS:
+            text = re.sub(pattern, replacement, text)
     return text
 
 

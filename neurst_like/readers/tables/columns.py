@@ -9,11 +9,13 @@ import numpy as np
 
 from neurst_like.errors import ConfigError, suggest
 from neurst_like.readers.files import File, Locations, find
+from neurst_like.readers.splits import folder_split
 from neurst_like.readers.summary import UNNAMED, Findings, named_as
 from neurst_like.readers.tables import cells
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab")
 SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".pq", ".parq")
+_SPLIT_COLUMNS = ("split", "subset")
 _SPARK_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 Chunk = tuple[np.ndarray, dict[str, Any]]  # Some rows' numbers, and a `Column` for each name.
@@ -28,10 +30,20 @@ def table_files(path: Locations, findings: Findings | None = None) -> list[File]
 
 
 class TableFile:
-    """One file of a table, with the columns that Spark keeps in folder names (`year=2020/`)."""
+    """One file of a table, with the columns that Spark keeps in folder names (`year=2020/`).
+
+    With a `split`, only the rows that the column `split` gives to it are read, less that column.
+    """
 
     def __init__(
-        self, file: File, expected: Any = (), encoding: str | None = None, findings: Any = None
+        self,
+        file: File,
+        expected: Any = (),
+        encoding: str | None = None,
+        findings: Any = None,
+        *,
+        header: bool | None = None,
+        split: str | None = None,
     ) -> None:
         # Only now, since every job imports the readers, and pyarrow takes time and memory.
         from neurst_like.readers.tables.delimited import Delimited
@@ -41,9 +53,9 @@ class TableFile:
             is_parquet = stream.read(4) == b"PAR1" or file.suffix == ".parquet"
         self.file, self.findings = file, (findings := findings or Findings())
         wanted = set(map(cells.column_name, expected))
-        stored: Any = Parquet(file) if is_parquet else Delimited(file, encoding, wanted, findings)
-        if not (is_parquet or wanted) and all(map(cells.looks_numeric, stored.names)):
-            raise ConfigError(f"{file.path} has no header. Add a line of column names.")
+        stored: Any = (
+            Parquet(file) if is_parquet else Delimited(file, encoding, wanted, findings, header)
+        )
         self.stored, self._places = stored, {name: i for i, name in enumerate(stored.names)}
         self.findings.add(UNNAMED, file.path, stored.names.count(""))
         folders = [part.partition("=") for part in file.name.split("/")[:-1] if "=" in part]
@@ -54,13 +66,29 @@ class TableFile:
         }
         # pandas saves its row index without a name, or under this one.
         named = [name for name in stored.names if name and not name.startswith("_index_level_")]
-        self.names = [*named, *self._partitions]
+        marks = (name for name in named if name in _SPLIT_COLUMNS and name not in wanted)
+        self._split, self.split_column = split, next(marks, None)
+        self.names = [x for x in (*named, *self._partitions) if not split or x != self.split_column]
+
+    def splits(self) -> list[str]:
+        """Those that a column `split` gives rows to. One that names none is an ordinary column."""
+        if not (name := self.split_column):
+            return []
+        found = {text for _, columns in self.chunks([name]) for text in columns[name].distinct[0]}
+        others = sorted(text for text in found if not folder_split(text))
+        if others and len(others) < len(found):
+            raise ConfigError(
+                f"{self.file.path}: the column '{name}' has {others[0]!r}, which is no split, "
+                "though others are. Mark each row as train, validation or test."
+            )
+        return sorted({split for text in found if (split := folder_split(text))})
 
     def require(self, names: Collection[str]) -> None:
-        for name in sorted(set(names).difference(self.names)):
+        for name in sorted(set(names).difference(self.names, [self.split_column])):
+            has = "Its header has" if self.stored.has_header else "It has no header, only"
             raise ConfigError(
                 f"{self.file.path} has no column '{name}'.{suggest(name, self.names)} "
-                f"Its header has: {', '.join(self.names)[:500]}."
+                f"{has}: {', '.join(self.names)[:500]}."
             )
 
     def chunks(self, names: Sequence[str], keep_empty: bool = False) -> Iterator[Chunk]:
@@ -72,6 +100,19 @@ class TableFile:
         if twice := [name for name in names if counts[name] > 1]:
             raise ConfigError(f"{self.file.path} has two columns '{twice[0]}'. Rename one.")
         places = {name: self._places[name] for name in names if name in self._places}
-        for numbers, arrays in self.stored.batches([*places.values()], keep_empty):
+        for numbers, arrays in self._batches([*places.values()], keep_empty):
             columns = {name: Column([x] * len(numbers)) for name, x in self._partitions.items()}
             yield numbers, columns | dict(zip(places, map(Column, arrays), strict=True))
+
+    def _batches(self, places: list[int], keep_empty: bool) -> Iterator[tuple[Any, list[Any]]]:
+        from neurst_like.readers.tables.values import Column
+
+        if not (self._split and self.split_column):
+            yield from self.stored.batches(places, keep_empty)
+            return
+        marks = self._places[self.split_column]
+        for numbers, arrays in self.stored.batches([*places, marks], keep_empty):
+            texts, indices = Column(arrays.pop()).distinct
+            ours = np.array([folder_split(text) == self._split for text in texts])[indices]
+            if ours.any():
+                yield numbers[ours], [Column(array).values.filter(ours) for array in arrays]

@@ -4,7 +4,6 @@ pyarrow parses while the lines are regular. It neither numbers lines nor checks 
 first block with anything else, such as a comment or a cell of several lines, `csv` takes over.
 """
 
-import collections
 import contextlib
 import csv
 import functools
@@ -23,9 +22,8 @@ from neurst_like.errors import ConfigError
 from neurst_like.readers import summary
 from neurst_like.readers.decoding import read_blocks
 from neurst_like.readers.files import File
-from neurst_like.readers.tables import cells
-
-Row = tuple[int, list[str]]  # A line number and the cells.
+from neurst_like.readers.tables import cells, headers
+from neurst_like.readers.tables.headers import Row
 
 _SEPARATORS = "\t;,|"  # The earlier wins a tie, since a comma may be a decimal mark.
 _RULE = re.compile(r"\s*[-=_]{3,}[-=_\s]*")
@@ -33,9 +31,19 @@ _TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 
 class Delimited:
-    """One file. `expected` holds column names that help to tell the header from a title."""
+    """One file. `expected` holds column names that help to tell the header from a title.
 
-    def __init__(self, file: File, encoding: str | None, expected: set[str], findings: Any) -> None:
+    `header` is whether the file has one, or None to find that out.
+    """
+
+    def __init__(
+        self,
+        file: File,
+        encoding: str | None,
+        expected: set[str],
+        findings: Any,
+        header: bool | None = True,
+    ) -> None:
         self.where, self._findings = lambda line: f"{file.path}, line {line}", findings
         self._blocks = functools.partial(read_blocks, file, encoding, findings)
         head = list(itertools.islice(io.StringIO(next(self._blocks(), "")), 100))
@@ -44,8 +52,16 @@ class Delimited:
         self.separator = declared[1] if declared else _separator(head, expected)
         if not (sample := _sample(head, self.separator)):
             raise ConfigError(f"{file.path} is empty. Check the path.")
-        self.header_line, self.header = _header(sample, expected)
-        for title in (line for line, _ in sample if line < self.header_line):
+        self.header_line, self.header = headers.header(sample, expected)
+        if header is None:
+            header = headers.is_header(sample, self.header_line, expected, self.where)
+        self.has_header = header
+        if not header:
+            above = headers.titles(sample, self.header_line)
+            self.header_line = above[-1] if above else int(bool(declared))
+            self.header = headers.numbered(sample)
+            findings.add(summary.HEADLESS, file.path, not expected)
+        for title in (line for line, _ in sample if line < self.header_line + (not header)):
             findings.add(summary.SKIPPED, self.where(title))
         self.names = names = list(map(cells.column_name, self.header))
         while names and not names[-1]:
@@ -103,10 +119,11 @@ class Delimited:
             elif _is_filler(row) or row == self.header or (hashed and len(row) == 1 < width):
                 self._findings.add(summary.SKIPPED, self.where(line), bool(row))
             elif len(row) < width or any(map(str.strip, row[width:])):
+                model = f"the header on line {self.header_line}" if self.has_header else "a row"
                 raise ConfigError(
-                    f"{self.where(line)} has {len(row)} cells, but the header on line "
-                    f"{self.header_line} has {width}. If the file is not cut off, add the "
-                    f"missing cells or put quotes round those that hold {self.separator!r}."
+                    f"{self.where(line)} has {len(row)} cells, but {model} has {width}. If the "
+                    "file is not cut off, add the missing cells or put quotes round those that "
+                    f"hold {self.separator!r}."
                 )
             else:
                 yield from (*empty, (line, row))
@@ -129,7 +146,10 @@ class Delimited:
                     joined = self.separator.join(map(str.strip, row))
                     parts = [part.split(self.separator) for part in joined.split("\n")]
                     if len(parts) > 1 and {*map(len, parts)} == {len(row)} != {1}:
-                        if any(all(map(cells.looks_numeric, x)) for x in zip(*parts, strict=True)):
+                        # Prose has commas, but hardly ever a tab on each line.
+                        if self.separator == "\t" or any(
+                            all(map(cells.looks_numeric, x)) for x in zip(*parts, strict=True)
+                        ):
                             raise csv.Error("a stray quote folds rows together")
                         self._findings.add(summary.FOLDED, self.where(line))
                 yield line, row
@@ -153,34 +173,11 @@ def _sample(lines: list[str], separator: str) -> list[Row]:
     return rows
 
 
-def _usual_width(rows: list[Row]) -> tuple[int, int]:
-    """The commonest number of cells, and how many rows have it."""
-    counts = collections.Counter(len(row) for _, row in rows)
-    return max(counts.items(), key=lambda item: item[::-1], default=(0, 0))
-
-
-def _matches(row: list[str], expected: set[str]) -> int:
-    return len(expected.intersection(map(cells.column_name, row))) if expected else 0
-
-
 def _separator(lines: list[str], expected: set[str]) -> str:
     def score(separator: str) -> tuple[int, int]:
-        width, count = _usual_width(rows := _sample(lines, separator))
-        return max((_matches(row, expected) for _, row in rows), default=0), count * (width > 1)
+        width, count = headers.usual_width(rows := _sample(lines, separator))
+        return max((headers.matches(row, expected) for _, row in rows), default=0), count * (
+            width > 1
+        )
 
     return max(_SEPARATORS, key=score)
-
-
-def _header(rows: list[Row], expected: set[str]) -> Row:
-    """The first row with most of the expected names, or else the first that spans the table."""
-    width, _ = _usual_width(rows)
-    best = max(rows, key=lambda item: (_matches(item[1], expected), len(item[1]) >= width))
-    if _matches(best[1], expected):
-        return best
-    filled = [{i for i, cell in enumerate(row) if cell.strip()} for _, row in rows]
-    # The first column may lack a name: pandas writes its index so.
-    used = {i for at, (_, row) in enumerate(rows) if len(row) == width for i in filled[at]} - {0}
-    first = next((at for at, places in enumerate(filled) if places >= used), 0)
-    # A row with numbers is data, so the one above it is a header that leaves a column unnamed.
-    is_data = any(map(cells.looks_numeric, rows[first][1]))
-    return rows[first - bool(first and is_data and len(filled[first - 1]) > max(1, width / 2))]

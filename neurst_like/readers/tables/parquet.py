@@ -18,6 +18,8 @@ from neurst_like.readers.tables import cells
 class Parquet:
     """One file. It offers what `Delimited` does."""
 
+    has_header = True
+
     def __init__(self, file: File) -> None:
         self._file, self.separator, self.where = file, "", lambda row: f"{file.path}, row {row}"
         with self._opened() as parquet:

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from neurst_like.readers.tables import cells
+from neurst_like.readers.tables import cells, times
 
 _GAPS = pa.array(["", "NA", "N/A", "NaN", "nan", "NULL", "null", "?"])
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Column:
@@ -19,6 +20,7 @@ class Column:
     def __init__(self, values: Any) -> None:
         self.values = pa.array(values, pa.string()) if isinstance(values, list) else values
         self.is_text = pa.types.is_string(self.values.type)
+        self._parts: dict[tuple[str, str], Any] = {}
 
     @functools.cached_property
     def plain(self) -> np.ndarray | None:
@@ -45,25 +47,42 @@ class Column:
     def text(self) -> list[str]:
         return [self.distinct[0][index].lstrip(" ") for index in self.distinct[1].tolist()]
 
-    def counts(self) -> list[Any]:
-        """The cells that are filled, that look like numbers, that have units, and not `plain`."""
-        if self.plain is not None:
-            return [count := np.count_nonzero(~np.isnan(self.plain)), count, 0, 0]
-        filled, numbers = ~self.matches(cells.GAP), self.matches(cells.NUMERIC)
-        return [x.sum() for x in (filled, numbers, self.matches(cells.QUANTITY) & ~numbers, filled)]
+    def cell(self, row: int | np.integer) -> str:
+        return self.distinct[0][self.distinct[1][row]].lstrip(" ")
 
     def matches(self, pattern: str) -> np.ndarray:
         flags = pc.match_substring_regex(self._folded, f"^(?:{pattern})$")
         return flags.to_numpy(zero_copy_only=False)[self.distinct[1]]
 
     def numbers(self, mark: str) -> np.ndarray:
-        """As float32, given the decimal mark: NaN where missing, infinity where it is no number."""
+        """As float64, given the decimal mark: NaN where missing, infinity where it is no number."""
         if self.plain is not None and (mark == "." or not self.is_text):
             return self.plain
         valid = pc.match_substring_regex(self._folded, f"^{cells.NUMBER[mark]}$")
         bare = pc.replace_substring_regex(self._folded, f"[^0-9e{mark}-]", "")
         values = _floats(pc.if_else(valid, pc.replace_substring(bare, ",", "."), "inf"))
-        return np.where(self.matches(cells.GAP), np.float32(np.nan), values[self.distinct[1]])
+        return np.where(self.matches(cells.GAP), np.nan, values[self.distinct[1]])
+
+    def seconds(self, form: str) -> np.ndarray:
+        """Dates or times in the format `form`: NaN where missing, infinity where it is none."""
+        values, valid = times.seconds(self._rewritten, form, np.where)
+        values = np.where(valid, values, np.inf)[self.distinct[1]]
+        return np.where(self.matches(cells.GAP), np.nan, values)
+
+    def _rewritten(self, rewrite: times.Rewrite) -> np.ndarray:
+        (first, *rules), replace = rewrite.rules, pc.replace_substring_regex
+        if first not in self._parts:
+            # The first rule leaves only the date or only the time, of which far fewer are distinct.
+            self._parts[first] = replace(self._folded, *first).dictionary_encode()
+        texts = self._parts[first].dictionary
+        for rule in rules:
+            texts = replace(texts, *rule)
+        fits = pc.match_substring_regex(texts, f"^{rewrite.result}$")
+        words = pc.split_pattern(
+            pc.utf8_slice_codeunits(pc.if_else(fits, texts, rewrite.otherwise), 1), " "
+        )
+        numbers = _floats(words.flatten()).reshape(len(texts), -1)
+        return numbers[self._parts[first].indices.to_numpy()].T
 
     @functools.cached_property
     def _folded(self) -> Any:
@@ -71,6 +90,7 @@ class Column:
 
 
 def _floats(values: Any) -> np.ndarray:
-    with np.errstate(over="ignore"):  # Every NaN gets the same bits, since they are hashed.
-        wide = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        return np.where(np.isnan(wide), np.float32(np.nan), wide.astype(np.float32))
+    """As float64, with infinity for what a model's float32 can't hold."""
+    wide = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    # Every NaN gets the same bits, since they are hashed.
+    return np.where(np.isnan(wide), np.nan, np.where(abs(wide) > _LARGEST, np.inf, wide))

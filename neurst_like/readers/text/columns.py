@@ -10,7 +10,6 @@ import numpy as np
 
 from neurst_like.api.source import Batch
 from neurst_like.errors import ConfigError
-from neurst_like.readers import splits
 from neurst_like.readers.files import File, Locations
 from neurst_like.readers.indexed import Indexed, objects
 from neurst_like.readers.labels import label_ids
@@ -19,6 +18,7 @@ from neurst_like.readers.store import Blobs, cached, key_of
 from neurst_like.readers.summary import Findings, counted, summarise
 from neurst_like.readers.tables.cells import column_name
 from neurst_like.readers.tables.columns import table_files
+from neurst_like.readers.tables.parts import files_of
 
 _LABEL_NAMES = ("label", "labels", "category", "class", "intent", "target")
 
@@ -36,7 +36,7 @@ def read_text_columns(
     *,
     label: str | bool = False,
     classes: Sequence[str] | None = None,
-    merge_spellings: bool = True,
+    merge_spellings: bool | None = None,
     encoding: str | None = None,
 ) -> TextSource | None:
     """The rows of the tables that hold `split`, or None if none does. `row` is each one's line.
@@ -45,20 +45,18 @@ def read_text_columns(
         label: The column of labels. True finds it: the only other column, or else the one with a
             usual name, such as `label` or `category`.
         classes: By default, the labels that occur.
-        merge_spellings: Whether labels that differ only in case or spacing are one class.
+        merge_spellings: Whether labels that differ only in case or spacing are one class. With
+            None they are, unless both spellings are common, which is refused.
     """
     findings = Findings()
     files = table_files(path, findings)
-    several = len(files) > 1  # A lone table is for training, whatever its name.
-    files = splits.select(
-        files, split, lambda f: splits.split_in(f.name) if several else None, lambda f: f.path
-    )
-    if not files:
+    expected = [*columns, *([label] if isinstance(label, str) else _LABEL_NAMES * label)]
+    chosen = files_of(files, split, expected, encoding) if split else dict.fromkeys(files)
+    if not (files := list(chosen)):
         return None
 
     def build(folder: Path) -> dict[str, Any]:
-        expected = [*columns, *([label] if isinstance(label, str) else _LABEL_NAMES * label)]
-        tables = [TextTable(file, expected, encoding=encoding) for file in files]
+        tables = [TextTable(file, expected, encoding, split=part) for file, part in chosen.items()]
         warnings, sha = [line for table in tables for line in table.warnings], hashlib.sha256()
         places = [(table, index) for table in tables for index in range(len(table))]
 
@@ -85,7 +83,7 @@ def read_text_columns(
         return {"sha": sha.hexdigest(), "classes": found, "warnings": warnings}
 
     options = (tuple(columns), label, classes and tuple(classes), merge_spellings, encoding)
-    folder, facts = cached("text-columns", key_of(files, options), build)
+    folder, facts = cached("text-columns", key_of([*chosen.items()], options), build)
     facts["warnings"] += findings.warnings
     return _opened(path, files, columns, folder, facts)
 

@@ -17,6 +17,8 @@ AMBIGUOUS = {
     "lakhs": ('a,y\n1,"1,50,000"\n2,"2,00,000"\n', "line 2, column 'y'"),
     "totals": ("id,name,y\n1,ann,2\n2,bob,4\n,Total,6\n", "line 4 is a row of totals"),
     "stray quotes": ('t\ty\n"Heroes\t1\nb\t2\nvinyl 12"\t4\ne\t5\n', "line 2 .*folds rows"),
+    "stray quotes in text": ('t\ty\n"Heroes\tu\nb\tv\nvinyl 12"\tu\n', "line 2 .*folds rows"),
+    "weights": ("a,y\n" + "".join(f"{n}kg,1\n" for n in range(40)), "'a' holds numbers with units"),
     "long cell": (f"a,y\n1,2\n{'x' * 140_000},1\n", "line 3 .*limit"),
 }
 WARNED = {

@@ -84,9 +84,9 @@ def test_values_are_raw(tmp_path):
     np.testing.assert_array_equal(y, np.float32([1200, -3, 7]), strict=True)
 
 
-def test_dates_are_categories_and_unnamed_columns_are_left_out(tmp_path):
+def test_dates_are_seconds_and_unnamed_columns_are_left_out(tmp_path):
     x = everything(read_table(write(tmp_path / "t.csv", "day,,n\n15.01.2024,note,1\n")))
-    assert {name: x[name].tolist() for name in x} == {"day": ["15.01.2024"], "n": [1]}
+    assert {name: x[name].tolist() for name in x} == {"day": [1705276800], "n": [1]}
 
 
 def test_the_decimal_mark_can_be_stated(tmp_path):
