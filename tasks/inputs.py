@@ -125,7 +125,7 @@ def _converted(array: np.ndarray, like: np.ndarray, path: str) -> np.ndarray:
         )
     if is_text:
         return array
-    if like.dtype.kind in "iu" and array.dtype == np.float32 and (abs(array) >= 2**24).any():
+    if like.dtype.kind in "iu" and array.dtype.kind == "f" and (abs(array) >= 2**53).any():
         raise ConfigError(
             f"{path} has whole numbers that are too large to be read exactly from a table. Save "
             "them as integers, in an npz file."

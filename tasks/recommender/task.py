@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -102,7 +102,9 @@ class RecommenderTask(Task):
             "date_order": date_order,
         }
         # Ids are names, so `007` is not `7`, nor `a` `A`.
-        self._read = functools.partial(read_table, merge_spellings=False, **options)
+        self._read: Callable[..., Indexed] = functools.partial(
+            read_table, merge_spellings=False, **options
+        )
         self._rows = functools.cache(self._encoded)
         self._predictor = Predictor(
             lambda model: traced(

@@ -46,7 +46,7 @@ def test_named_inputs_are_found_by_name_and_others_by_order(tmp_path):
     [
         ("a,b,y\n1,2,3\n", X, r"3 columns \(a, b, y\), and the model takes 2"),
         ("a,b\n1,2.5\n", X.astype(int), "2.5"),
-        ("a,b\n1,16777217\n", X.astype(int), "too large"),
+        ("a,b\n1,9007199254740993\n", X.astype(int), "too large"),
         ("id,city\n1,a\n", NAMED, "no column 'wind_speed'"),
     ],
 )

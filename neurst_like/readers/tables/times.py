@@ -53,7 +53,7 @@ _CLOCK = Rewrite(
 
 
 def seconds(
-    numbers: Callable[[Rewrite], Sequence[Any]], form: str, where: Callable[..., Any]
+    numbers: Callable[[Rewrite], Any], form: str, where: Callable[..., Any]
 ) -> tuple[Any, Any]:
     """Each text's seconds, and whether it is a time in the format `form` at all.
 
