@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import tqdm
 
 from neurst_like.api.observer import Observer
-from neurst_like.files import masked
+from neurst_like.redaction import redact
 
 _BAR = "step {n_fmt}/{total_fmt} |{bar}| {desc}{remaining} left"
 _READER_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EIO)  # From a pipe, a socket, a terminal.
@@ -85,13 +85,10 @@ class Console(Observer):
 
 
 def show(text: str, stream: TextIO | None) -> None:
-    """Prints a line above any progress bar, or drops it if nobody reads `stream` any more.
-
-    A password in a URL is left out.
-    """
+    """Prints a line above any progress bar, or drops it if nobody reads `stream` any more."""
     if stream is not None:
         with _dropped_if_unread(stream):
-            tqdm.tqdm.write(masked(text), stream)
+            tqdm.tqdm.write(redact(text), stream)
             stream.flush()
 
 
@@ -114,14 +111,14 @@ def outliving_readers() -> Iterator[None]:
 
 
 class _Droppable:
-    """A stream whose output is dropped once nobody reads it."""
+    """A stream whose output has no secrets, and is dropped once nobody reads it."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
         with _dropped_if_unread(self._stream):
-            self._stream.write(text)
+            self._stream.write(redact(text))
         return len(text)
 
     def flush(self) -> None:

@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from neurst_like.redaction import redact
+
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75
@@ -15,11 +17,23 @@ class TrainingError(RuntimeError):
 
     exit_status = EXIT_FAILED
 
+    def __str__(self) -> str:
+        return redact(super().__str__())
+
 
 class ConfigError(TrainingError, ValueError):
     """A bad flag, config or data file. The message gives the cause and the mend."""
 
     exit_status = EXIT_BAD_INPUT
+
+
+class MissingSecretError(ConfigError):
+    """A value has *** where its secret was, as in a run's config.gin."""
+
+    def __init__(self, subject: str) -> None:
+        super().__init__(
+            f"{subject} needs its secret again, since a run's files and messages leave that out."
+        )
 
 
 class Stopped(TrainingError):

@@ -11,7 +11,7 @@ from neurst_like.errors import ConfigError
 
 def define(values: flags.FlagValues) -> None:
     runs.define(values, weights=False)
-    flags.DEFINE_integer("count", 5, "How many checkpoints.", lower_bound=1, flag_values=values)
+    flags.DEFINE_integer("count", 5, "How many checkpoints.", 1, 100_000, values)
     flags.DEFINE_bool("best", False, "Take those in best/, not the newest.", values)
     about = "A .keras file or URL. By default, average.keras in the run's folder."
     flags.DEFINE_string("output", None, about, values)

@@ -1,6 +1,7 @@
 """Finds the command, parses its flags, and turns its errors into a message and an exit status."""
 
 import importlib
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -74,15 +75,20 @@ def _dispatch(argv: Sequence[str]) -> int:
         raise ConfigError(f"There is no flag --{error.flagname}.{hint or ' See --help.'}") from None
     except flags.Error as error:
         raise ConfigError(str(error)) from None
+    for flag in values:  # NaN passes absl's bounds, and not every flag has an upper one.
+        if isinstance(value := values[flag].value, float) and not math.isfinite(value):
+            raise ConfigError(f"--{flag} must be a finite number, not {value}.")
     if values.help:
         print(f"usage: python -m neurst_like {name} [flags] {takes_arguments}".rstrip())
         print(f"\n{COMMANDS[name]}\n")
         print("\n".join(_described(values[flag]) for flag in values if len(flag) > 1))
         return 0
     if arguments and not takes_arguments:
+        from neurst_like.config.files import without_secrets  # Gin would slow down `--help`.
+
         raise ConfigError(
-            f"'{arguments[0]}' is not a flag. Flags have the form --name=value, in quotes if the "
-            "value has spaces."
+            f"'{without_secrets(arguments[0])}' is not a flag. Flags have the form --name=value, "
+            "in quotes if the value has spaces."
         )
     if name in launchers.COMMANDS and launchers.chosen(values):
         return launchers.run(name, values, arguments)

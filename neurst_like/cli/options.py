@@ -13,7 +13,19 @@ from neurst_like.cluster.launchers import ByHand, detect
 from neurst_like.cluster.membership import Membership
 from neurst_like.config import files
 from neurst_like.errors import ConfigError
-from neurst_like.launch.job import JOIN_TIMEOUT, STALL_TIMEOUT, Job, require_room
+from neurst_like.launch.job import (
+    JOIN_TIMEOUT,
+    MAX_REPLICAS_A_HOST,
+    STALL_TIMEOUT,
+    Job,
+    require_room,
+)
+
+# Limits against slips of the keyboard, far beyond what any job needs.
+MOST_SECONDS = 2_000_000  # 23 days. Engines count a timeout's milliseconds in 32 bits.
+MOST_HOSTS = 65_536
+_MOST_THREADS = 1024
+_MOST_RESTARTS = 1_000_000
 
 
 def define_gin(values: flags.FlagValues) -> None:
@@ -28,6 +40,8 @@ def define_job(values: flags.FlagValues) -> None:
         "replicas",
         None,
         "How many replicas the whole job has. By default one for each process that was started.",
+        lower_bound=1,
+        upper_bound=MOST_HOSTS * MAX_REPLICAS_A_HOST,
         flag_values=values,
     )
     flags.DEFINE_integer(
@@ -35,6 +49,7 @@ def define_job(values: flags.FlagValues) -> None:
         None,
         "Threads that one op may use. By default a replica's share of the CPUs; 1 in exact mode.",
         lower_bound=1,
+        upper_bound=_MOST_THREADS,
         flag_values=values,
     )
     flags.DEFINE_float(
@@ -42,6 +57,7 @@ def define_job(values: flags.FlagValues) -> None:
         STALL_TIMEOUT,
         "Seconds without progress after which the job is ended or restarted.",
         lower_bound=2,
+        upper_bound=MOST_SECONDS,
         flag_values=values,
     )
     flags.DEFINE_integer(
@@ -49,6 +65,7 @@ def define_job(values: flags.FlagValues) -> None:
         0,
         "How often to restart after a process dies or stalls.",
         lower_bound=0,
+        upper_bound=_MOST_RESTARTS,
         flag_values=values,
     )
     define_cluster(values)
@@ -57,6 +74,7 @@ def define_job(values: flags.FlagValues) -> None:
         JOIN_TIMEOUT,
         "Seconds to wait for the other hosts of a cluster.",
         lower_bound=1,
+        upper_bound=MOST_SECONDS,
         flag_values=values,
     )
 
@@ -64,13 +82,19 @@ def define_job(values: flags.FlagValues) -> None:
 def define_cluster(values: flags.FlagValues) -> None:
     flags.DEFINE_string("coordinator", None, "HOST:PORT at which host 0 is to listen.", values)
     flags.DEFINE_integer(
-        "host_index", None, "This host's index in a cluster started by hand.", 0, flag_values=values
+        "host_index",
+        None,
+        "This host's index in a cluster started by hand.",
+        0,
+        MOST_HOSTS - 1,
+        values,
     )
     flags.DEFINE_integer(
         "hosts",
         None,
         "How many hosts are started by hand. With 1, any launcher is ignored.",
         lower_bound=1,
+        upper_bound=MOST_HOSTS,
         flag_values=values,
     )
     flags.DEFINE_string(

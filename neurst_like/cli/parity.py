@@ -30,9 +30,8 @@ class Trial:
 
 def define(values: flags.FlagValues) -> None:
     options.define_gin(values)
-    flags.DEFINE_integer("steps", 20, "Steps to compare.", lower_bound=1, flag_values=values)
-    flags.DEFINE_integer("replicas", 2, "Replicas for each backend.", 1, flag_values=values)
-    flags.DEFINE_multi_string("backend", [], "A backend to try; by default all installed", values)
+    flags.DEFINE_integer("steps", 20, "Steps to compare.", 1, 1_000_000, values)
+    trials.define(values)
 
 
 @shared_fork_server()

@@ -5,9 +5,11 @@ import sys
 
 from absl import flags
 
+from neurst_like.config import trust
 from neurst_like.console import show
 from neurst_like.errors import ConfigError
-from neurst_like.remote.mirror import fetched, published
+from neurst_like.remote.folder import local_path
+from neurst_like.remote.mirror import fetched, is_url, published
 from neurst_like.reports.page import write_report
 from neurst_like.reports.runs import FILES
 from neurst_like.reports.values import plain
@@ -29,6 +31,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     if not arguments or not all(arguments):
         raise ConfigError("Name at least one run: a model_dir, here or at a URL.")
     beside = f"{arguments[0].rstrip('/')}/" if len(arguments) == 1 else ""
+    if beside and not (values.output or is_url(beside)):
+        trust.require_no_link_out(local_path(beside), "report.html", "Name an --output.")
     output = values.output or f"{beside}report.html"
     with contextlib.ExitStack() as stack:
         folders = [stack.enter_context(fetched(name, only=FILES)) for name in arguments]

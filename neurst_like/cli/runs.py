@@ -10,7 +10,7 @@ from absl import flags
 
 from neurst_like.backends import registry
 from neurst_like.cli import options
-from neurst_like.config import files
+from neurst_like.config import files, trust
 from neurst_like.console import Console
 from neurst_like.errors import ConfigError, suggest
 from neurst_like.launch.hosts.rendezvous import keeping_members
@@ -26,6 +26,8 @@ def define(values: flags.FlagValues, weights: bool = True) -> None:
     flags.DEFINE_string("model_dir", None, "The run's folder or URL.", values)
     flags.DEFINE_multi_string("gin_file", [], "A gin file to use, not the run's config.gin", values)
     flags.DEFINE_multi_string("gin_param", [], "A binding that overrides the config", values)
+    about = "Let the run import any module and load any Keras object. This runs its author's code."
+    flags.DEFINE_bool("trust_run", False, about, values)
     if weights:
         about = "A .keras file or a checkpoint's folder. By default, the run's last weights."
         flags.DEFINE_string("weights", None, about, values)
@@ -46,6 +48,8 @@ def inside(values: flags.FlagValues, name: str) -> str:
         raise ConfigError("Name a trained run with --model_dir.")
     if not (is_url(values.model_dir) or local_path(values.model_dir).is_dir()):
         raise ConfigError(f"{values.model_dir} is not a folder. Name a run's model_dir.")
+    if name and not (values.trust_run or is_url(values.model_dir)):
+        trust.require_no_link_out(local_path(values.model_dir), name, "Name an --output.")
     return f"{values.model_dir.rstrip('/')}/{name}"
 
 
@@ -74,7 +78,9 @@ def call(values: flags.FlagValues, function: str, newest: int | None = 1, **argu
             raise ConfigError(f"There is nothing at {weights}.")
         gin_files = values.gin_file or [str(run / "config.gin")]
         config = files.read(gin_files, values.gin_param)
-        arguments |= {"files": gin_files, "params": values.gin_param}
+        console = stack.enter_context(contextlib.closing(Console()))
+        trusted = values.trust_run or _vetted(values.model_dir, run, gin_files, console)
+        arguments |= {"files": gin_files, "params": values.gin_param, "trusted": trusted}
         arguments |= {"model_dir": str(run), "weights": str(weights)}
         target = f"neurst_like.config.uses:{function}"
         logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -83,5 +89,19 @@ def call(values: flags.FlagValues, function: str, newest: int | None = 1, **argu
             job = options.job(values, target, logs, exact, arguments=arguments)
         else:
             job = Job(registry.REFERENCE, 1, target, logs, arguments)
-        results = launch(job, stack.enter_context(contextlib.closing(Console())))
+        results = launch(job, console)
         return results[0] if results else None  # A parameter server's host has no worker.
+
+
+def _vetted(model_dir: str, run: Path, gin_files: list[str], console: Console) -> bool:
+    """Refuses a run that would bring in code, and returns whether it is known as the user's own."""
+    root = run.resolve()
+    in_run = [name for name in gin_files if Path(name).parent.resolve().is_relative_to(root)]
+    config = files.read(in_run)
+    imported = trust.require_no_code(model_dir, run, config)
+    if trust.is_own(model_dir, config):
+        return True
+    trust.require_no_link_out(run, "assets", f"Put the file itself there. {trust.ADVICE}")
+    if imported:
+        console.notice(f"Importing your {', '.join(map(str, imported))}, as the run asks.")
+    return False

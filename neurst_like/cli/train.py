@@ -14,6 +14,7 @@ from absl import flags
 from neurst_like.checkpoints import lock, store
 from neurst_like.cli import options
 from neurst_like.cluster import sagemaker, slurm
+from neurst_like.config import trust
 from neurst_like.config.files import Config
 from neurst_like.console import Console
 from neurst_like.data.cut import require_batch_size
@@ -22,6 +23,7 @@ from neurst_like.launch.hosts.rendezvous import keeping_members
 from neurst_like.launch.job import Job
 from neurst_like.launch.signals import ignoring_hangups
 from neurst_like.launch.supervisor import launch
+from neurst_like.redaction import redact_gin
 from neurst_like.remote.mirror import working_folder
 
 
@@ -40,7 +42,7 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.check_job(values)
     if values.trace:
-        if not (steps := re.fullmatch(r"(\d+)-(\d+)", values.trace)):
+        if not (steps := re.fullmatch(r"(\d{1,18})-(\d{1,18})", values.trace)):
             raise ConfigError(f"--trace={values.trace} is not a range of steps, such as 10-15.")
         binding = f"Trainer.trace_steps = ({int(steps[1])}, {int(steps[2])})"
         values["gin_param"].value = [*values.gin_param, binding]
@@ -58,6 +60,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
         working_folder(model_dir, keep, console.warn) as folder,
         lock.locked(folder),
     ):
+        trust.record(model_dir, config)
         job = _job(values, config, folder, environment=lock.held_for_workers(folder))
         console.notice(f"Training on {job.backend} with {job.replicas} replica(s), in {model_dir}.")
         if not job.cluster.launcher and (nodes := slurm.allocated_nodes(os.environ)) > 1:
@@ -86,7 +89,8 @@ def _default_folder(values: flags.FlagValues) -> str:
     if options.cluster(values).launcher == "slurm" and (job := slurm.requeued_as(os.environ)):
         # A requeued job must find its folder again, and two srun steps that train different
         # things must not share one.
-        command = zlib.crc32(repr([values.backend, values.gin_file, values.gin_param]).encode())
+        params = list(map(redact_gin, values.gin_param))  # A token may be renewed in between.
+        command = zlib.crc32(repr([values.backend, values.gin_file, params]).encode())
         return f"runs/{stem}-slurm{job}-{command:08x}"
     return sagemaker.model_dir(os.environ) or str(new_folder(stem))
 

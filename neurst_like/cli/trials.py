@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from absl import flags
+
 from neurst_like.api.observer import Observer
 from neurst_like.backends import registry
 from neurst_like.console import Console
+from neurst_like.launch.job import MAX_REPLICAS_A_HOST
 
 
 class Warnings(Observer):
@@ -17,6 +20,12 @@ class Warnings(Observer):
         if event == "warning" and fields["message"] not in self._seen:
             self._seen.add(fields["message"])
             Console().emit(event, **fields)
+
+
+def define(values: flags.FlagValues) -> None:
+    about = "Replicas for each backend."
+    flags.DEFINE_integer("replicas", 2, about, 1, MAX_REPLICAS_A_HOST, values)
+    flags.DEFINE_multi_string("backend", [], "A backend to try; by default all installed", values)
 
 
 def backends(asked: list[str], replicas: int) -> list[str]:

@@ -33,11 +33,10 @@ class Choice:
 
 def define(values: flags.FlagValues) -> None:
     options.define_gin(values)
-    flags.DEFINE_integer("replicas", 2, "Replicas for each backend.", 1, flag_values=values)
-    flags.DEFINE_multi_string("backend", [], "A backend to try; by default all installed", values)
-    flags.DEFINE_float("seconds", 5, "How long to time each trial.", 0.1, flag_values=values)
+    trials.define(values)
+    flags.DEFINE_float("seconds", 5, "How long to time each trial.", 0.1, 24 * 3600, values)
     about = "Also find the micro-batch and the sharding with which a replica stays under this."
-    flags.DEFINE_integer("memory_megabytes", None, about, 1, flag_values=values)
+    flags.DEFINE_integer("memory_megabytes", None, about, 1, 1 << 30, values)
 
 
 @shared_fork_server()

@@ -12,6 +12,7 @@ from typing import Any
 
 from gin import config_parser
 
+from neurst_like import redaction
 from neurst_like.errors import ConfigError, suggest
 
 BUNDLED = Path(__file__).parent.parent / "configs"
@@ -49,6 +50,7 @@ class Binding:
     parameter: str
     value: Any
     place: str
+    origin: Path | None = None  # The file that it is in. None for the command line.
 
     @property
     def key(self) -> str:
@@ -66,6 +68,12 @@ class Config:
     paths: list[Path]  # Every file that was read.
     imports: list[tuple[str, str]]  # Each statement, with its place.
     bindings: list[Binding]
+    named: list[Path] = dataclasses.field(default_factory=list)  # The files that were not included.
+
+    def in_force(self) -> list[Binding]:
+        """The last binding of each key, in order: two keys may be spellings of one parameter."""
+        last = {binding.key: binding for binding in self.bindings}
+        return [binding for binding in self.bindings if last[binding.key] is binding]
 
     def value(self, key: str, default: Any = None) -> Any:
         """The last value given to `key`, through macros."""
@@ -88,8 +96,10 @@ def read(files: Sequence[str], params: Sequence[str] = ()) -> Config:
     for name in files:
         _add_file(config, name, ())
     for param in params:
-        _add_text(config, param, f'--gin_param="{param}"', ())
+        _add_text(config, param, f'--gin_param="{without_secrets(param)}"', ())
     _check_macros(config.macros())
+    text = "\n".join(map(str, config.bindings))
+    redaction.remember(secret for _, secret in redaction.secrets_in_gin(text))
     return config
 
 
@@ -97,6 +107,13 @@ def read_text(text: str) -> Config:
     config = Config([], [], [])
     _add_text(config, text, "the config", ())
     return config
+
+
+def without_secrets(binding: str) -> str:
+    """A binding as the user typed it, which may lack its quotes, made fit to show."""
+    key, equals, _ = binding.partition("=")
+    is_secret = redaction.is_secret(key.rpartition(".")[2], redaction.MASK)
+    return f"{key}={redaction.MASK}" if equals and is_secret else redaction.redact_gin(binding)
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -187,6 +204,7 @@ def _add_file(config: Config, name: str, chain: tuple[Path, ...]) -> None:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
     config.paths.append(path)
+    config.named.extend([] if chain else [path])
     _add_text(config, io.StringIO(text, newline=None).read(), str(path), (*chain, path))
 
 
@@ -227,4 +245,5 @@ def _add_text(config: Config, text: str, origin: str, chain: tuple[Path, ...]) -
             config.imports.append((statement.format(), where))
         elif isinstance(statement, config_parser.BindingStatement):
             scope, selector, parameter, value, _ = statement
-            config.bindings.append(Binding(scope, selector, parameter, value, where))
+            file = chain[-1] if chain else None
+            config.bindings.append(Binding(scope, selector, parameter, value, where, file))

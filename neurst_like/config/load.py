@@ -7,10 +7,10 @@ from typing import Any
 
 import gin
 
-from neurst_like.config import files
+from neurst_like.config import files, withheld
 from neurst_like.config.files import Binding, Config, Macro, Reference
 from neurst_like.config.register import register
-from neurst_like.errors import ConfigError, suggest
+from neurst_like.errors import ConfigError, MissingSecretError, suggest
 
 # Gin offers no public way to list its names, which a suggestion needs.
 _REGISTRY = gin.config._REGISTRY
@@ -24,12 +24,18 @@ def load(config: Config) -> None:
     for statement, place in config.imports:
         _import(statement, place)
     macros = [binding.key for binding in config.bindings if not binding.parameter]
-    for binding in _in_force(config):
+    lacking = withheld.by_key(config)
+    for binding in config.in_force():
         _check(binding, macros)
         try:
             gin.parse_config(str(binding))
         except ValueError as error:
             raise ConfigError(f"{binding.place}: {str(error).splitlines()[0]}") from None
+        if sources := lacking.get(binding.key):
+            # Our readers ask for a URL's secret when they open it, which a command may never do.
+            is_ours = full_name(binding.selector).startswith("neurst_like.")
+            if not (is_ours and withheld.are_urls(sources)):
+                gin.bind_parameter(binding.key, withheld.Unavailable(sources))
     gin.finalize()
 
 
@@ -47,6 +53,8 @@ def plain_errors() -> Iterator[None]:
     except Exception as error:
         # Gin wraps an error once for each configurable on the way, and adds a line each time.
         first, *_ = str(error).split("\n  In call to configurable")
+        if isinstance(error, MissingSecretError):
+            raise ConfigError(first + withheld.flags_for(first)) from error
         if "In call to configurable" not in str(error):
             raise
         if isinstance(error, ConfigError):
@@ -62,28 +70,17 @@ def plain_errors() -> Iterator[None]:
         raise
 
 
-def unused(config: Config) -> Iterator[Binding]:
-    """The bindings that no call has read so far. Those that an override replaced don't count."""
-    operative = files.read_text(gin.operative_config_str()).bindings
-    used = {(*_target(binding), binding.scope) for binding in operative}
-    for binding in _in_force(config):
-        target, scope = _target(binding), binding.scope
-        read = any(
-            entry[:2] == target and (not scope or f"{entry[2]}/".startswith(f"{scope}/"))
-            for entry in used
-        )
-        if not read and not binding.place.startswith(str(files.BUNDLED)):
-            yield binding
-
-
-def _in_force(config: Config) -> list[Binding]:
-    return list({binding.key: binding for binding in config.bindings}.values())
-
-
-def _target(binding: Binding) -> tuple[str, str]:
+def target(binding: Binding) -> tuple[str, str]:
+    """The configurable and the parameter that `binding` sets, however it spells them."""
     if not binding.parameter:
         return binding.selector, ""
-    return _REGISTRY.get_match(binding.selector).selector, binding.parameter
+    return full_name(binding.selector), binding.parameter
+
+
+def full_name(selector: str) -> str:
+    """A configurable's name with its module. One that was overridden need not exist."""
+    matches = _REGISTRY.matching_selectors(selector)
+    return matches[0] if len(matches) == 1 else selector
 
 
 def _import(statement: str, place: str) -> None:
@@ -136,14 +133,14 @@ def _configurable(selector: str, place: str) -> Any:
     return _REGISTRY[matches[0]].wrapped
 
 
-def _parameters(target: Any) -> list[str] | None:
-    """The names that `target` takes, following `**kwargs` up a class's bases. None means any."""
-    if inspect.isclass(target):
+def _parameters(called: Any) -> list[str] | None:
+    """The names that `called` takes, following `**kwargs` up a class's bases. None means any."""
+    if inspect.isclass(called):
         functions = [
-            vars(base)["__init__"] for base in target.__mro__[:-1] if "__init__" in vars(base)
+            vars(base)["__init__"] for base in called.__mro__[:-1] if "__init__" in vars(base)
         ]
     else:
-        functions = [target]
+        functions = [called]
     names: list[str] = []
     for function in functions:
         parameters = inspect.signature(function).parameters.values()
@@ -152,7 +149,7 @@ def _parameters(target: Any) -> list[str] | None:
             break
     else:
         # Keras's base classes take **kwargs only to refuse them.
-        if not target.__module__.startswith("keras."):
+        if not called.__module__.startswith("keras."):
             return None
     return [name for name in dict.fromkeys(names) if name != "self"]
 

@@ -13,22 +13,27 @@ from neurst_like.api.backend import Backend
 from neurst_like.api.observer import Observer
 from neurst_like.api.task import Task
 from neurst_like.config import files as gin_files
-from neurst_like.config import load
+from neurst_like.config import load, trust
 from neurst_like.config.targets import configured_trainer, warnings_to
 from neurst_like.data.datasets import as_data
 from neurst_like.errors import ConfigError
+from neurst_like.private.deserialization import only_modelling_code
 from neurst_like.readers.indexed import Indexed
 from neurst_like.reports import predictions as tables
-from neurst_like.run_folder import assets, outputs
+from neurst_like.run_folder import assets, held_out, outputs
 from neurst_like.run_folder.weights import has_lora, load_mean
 from neurst_like.step.learner import Learner
 from neurst_like.training import settings, trained
 from neurst_like.training.predictions import predictions, with_places
 from neurst_like.training.validation import Validation
 
+# Merely building these may write files, connect to a server, or need a secret.
+_TRAINING_ONLY = ("Trainer.callbacks = ()", "Trainer.trackers = ()")
+
 
 def evaluate(backend: Backend, observer: Observer, split: str, **run: Any) -> dict[str, Any]:
     with _opened(backend, observer, **run) as (chosen, task, learner):
+        held_out.require_own_split(task, split, Path(run["model_dir"]))
         rows = functools.partial(settings.rows_at_once, chosen)
         if not (results := Validation(task, learner, rows, observer, split)()):
             raise ConfigError(f"The task has no {split} data. Choose another --split.")
@@ -40,12 +45,13 @@ def predict(
 ) -> int:
     with _opened(backend, observer, **run) as (chosen, task, learner):
         if path is None:
+            held_out.require_own_split(task, split, Path(run["model_dir"]))
             data = trained.split_data(task, split, learner.model)
         else:
             data = as_data(task.inputs(path), "input", learner.model)
         rows = settings.rows_at_once(chosen, data)
         batches = predictions(task, learner.model, data, rows, backend, observer)
-        if path is not None and isinstance(data, Indexed):
+        if isinstance(data, Indexed):
             batches = with_places(batches, data.places())
         if backend.is_chief:
             return tables.write(batches, Path(output))
@@ -93,8 +99,10 @@ def _opened(
     params: list[str],
     model_dir: str,
     weights: str,
+    trusted: bool = False,
 ) -> Iterator[tuple[settings.Settings, Task, Learner]]:
-    with warnings_to(observer):
-        chosen = configured_trainer(backend, gin_files.read(files, params))
+    guard = contextlib.nullcontext() if trusted else only_modelling_code(trust.ADVICE)
+    with warnings_to(observer), guard:
+        chosen = configured_trainer(backend, gin_files.read(files, [*params, *_TRAINING_ONLY]))
         with load.plain_errors(), settings.in_precision(chosen.precision):
             yield chosen, *trained.opened(chosen, Path(model_dir), Path(weights), backend, observer)

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from neurst_like.cache import cache_root
+from neurst_like.cache import private_folder
 from neurst_like.errors import ConfigError
 from neurst_like.files import sync
 from neurst_like.readers.files import File, is_remote
 
-_FORMAT = 2  # Raise it whenever a builder's output changes.
+_FORMAT = 3  # Raise it whenever a builder's output changes.
 _LOADED_BYTES = 48 << 20
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -40,7 +40,7 @@ def cached(kind: str, key: str, build: Callable[[Path], Any]) -> tuple[Path, Any
 
     Of the processes that ask at once, one builds and the others wait for it.
     """
-    folder = cache_root() / "data" / f"{kind}-{_FORMAT}-{key[:32]}"
+    folder = private_folder("data") / f"{kind}-{_FORMAT}-{key[:32]}"
     facts = folder / "facts.json"
     if not facts.exists():
         with _locked(folder.with_suffix(".lock")):
@@ -75,7 +75,6 @@ def _build(folder: Path, build: Callable[[Path], Any]) -> None:
 def _locked(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
             # The kernel drops this lock if the builder is killed, so nobody waits for ever.
             fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
         except OSError as error:

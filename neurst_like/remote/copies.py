@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from neurst_like import files
-from neurst_like.cache import cache_root
+from neurst_like.cache import private_folder
 from neurst_like.errors import ConfigError, TrainingError
 from neurst_like.remote import downloads, layout
 from neurst_like.remote.folder import RemoteFolder, StoreError, is_url, local_path
@@ -36,7 +36,7 @@ def fetched(
         yield local_path(model_dir_or_file)
         return
     remote = RemoteFolder(model_dir_or_file)
-    with _scratch(cache_root() / "remote") as scratch:
+    with _scratch(private_folder("remote")) as scratch:
         copy = scratch / remote.name
         if remote.is_file():
             remote.download("", copy)
@@ -78,7 +78,7 @@ def published(path: str) -> Iterator[Path]:
     remote = RemoteFolder(path)
     if not remote.is_file():
         remote.names()  # A bad bucket or bad credentials show now, and not after the work.
-    with _scratch(cache_root() / "remote") as scratch:
+    with _scratch(private_folder("remote")) as scratch:
         made = scratch / remote.name
         yield made
         names = [""] if _checked(made, path).is_file() else layout.manifests_last(layout.scan(made))

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from neurst_like.errors import ConfigError, TrainingError
-from neurst_like.extras import require
-from neurst_like.files import masked
+from neurst_like.readers import urls
+from neurst_like.redaction import redact_urls
 
 # These have no folders to make, and asking them to make one can create a mistyped bucket.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az"}
-_CREDENTIAL_ERRORS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}
 
 
 class StoreError(TrainingError):
@@ -44,19 +43,13 @@ class RemoteFolder:
 
     def __init__(self, url: str) -> None:
         self.full_url = url.rstrip("/")
-        self.url = masked(self.full_url)
+        self.url = redact_urls(self.full_url)
         scheme, _, place = url.partition("://")
         if not place.strip("/"):
             raise ConfigError(f"{url} names no place. Give a URL such as s3://bucket/folder.")
-        self._fsspec = require("fsspec", "remote")
         self._is_s3 = scheme in ("s3", "s3a")
         self._has_folders = scheme not in _OBJECT_STORES
-        if self._is_s3:
-            require("s3fs", "remote")
-        try:
-            client, self._root = self._connect()
-        except Exception as error:  # Each store's client has exceptions of its own.
-            raise ConfigError(masked(f"Can't open {url}: {error}")) from error
+        client, self._root = self._connect()
         # fsspec's asynchronous clients serve many threads, and reconnect by themselves. Others,
         # such as SFTP's and FTP's, are one connection that does neither, so we keep a pool.
         self._shared_client = client if client.async_impl else None
@@ -76,7 +69,7 @@ class RemoteFolder:
         """Every file, at any depth."""
         with self._request("list", below) as client:
             path = self._path(below)
-            found = client.find(path, detail=True) if client.async_impl else _walk(client, path)
+            found = urls.find(client, path) if client.async_impl else _walk(client, path)
         prefix = f"{self._root}/"
         names = {
             key.removeprefix(prefix)
@@ -140,7 +133,7 @@ class RemoteFolder:
                 page = {key: found[f"Next{key}"] for key in ("KeyMarker", "UploadIdMarker")}
 
     def _connect(self) -> tuple[Any, str]:
-        client, root = self._fsspec.core.url_to_fs(self.full_url, skip_instance_cache=True)
+        client, root = urls.connect(self.full_url, skip_instance_cache=True)
         # Not as an argument: some clients pass all of theirs on to a library that refuses it.
         client.dircache.use_listings_cache = False
         if self._is_s3:
@@ -182,18 +175,14 @@ class RemoteFolder:
             with self._client() as client:
                 yield client
         except Exception as error:
-            cause = masked(str(error)).rstrip(".") or type(error).__name__
+            cause = str(error).rstrip(".") or type(error).__name__
             failed = f"Can't {verb} {f'{self.url}/{name}'.rstrip('/')}: {cause}."
-            if (
-                isinstance(error, FileNotFoundError)
-                or type(error).__name__ == "ParamValidationError"
-            ):
-                raise MissingError(
-                    f"{failed} Check the URL, and that its bucket exists."
-                ) from error
-            if isinstance(error, PermissionError) or type(error).__name__ in _CREDENTIAL_ERRORS:
-                raise RefusedError(f"{failed} Check the store's credentials.") from error
-            raise StoreError(failed) from error
+            # Without the client's own error, whose traceback may show the URL's password.
+            if urls.is_missing(error):
+                raise MissingError(f"{failed} Check the URL, and that its bucket exists.") from None
+            if urls.is_refusal(error):
+                raise RefusedError(f"{failed} Check the store's credentials.") from None
+            raise StoreError(failed) from None
 
 
 def _walk(client: Any, path: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from neurst_like import files
-from neurst_like.cache import cache_root
+from neurst_like.cache import private_folder
 from neurst_like.checkpoints import format
 from neurst_like.checkpoints.store import Store
 from neurst_like.remote import downloads, layout
@@ -35,8 +35,7 @@ class Stored:
 
 class Staging:
     def __init__(self, remote: RemoteFolder, warn: Callable[[str], None]) -> None:
-        key = hashlib.sha256(remote.full_url.encode(errors="replace")).hexdigest()[:16]
-        self.home = cache_root() / "remote" / key
+        self.home = _home(remote)
         self.folder = self.home / "run"
         self._remote = remote
         self._warn = warn
@@ -130,6 +129,16 @@ class Staging:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 os.rename(self._incoming / name, path)
         _remove(self._incoming)
+
+
+def _home(remote: RemoteFolder) -> Path:
+    """Named after the URL without its password, so that work is found after that has changed."""
+    home, earlier = (
+        private_folder("remote") / hashlib.sha256(url.encode(errors="replace")).hexdigest()[:16]
+        for url in (remote.url, remote.full_url)
+    )
+    # An earlier release took the whole URL, and may have left a checkpoint there in an outage.
+    return earlier if (earlier / "uploaded.json").exists() else home
 
 
 def _identity(run: Path, step: int) -> object:

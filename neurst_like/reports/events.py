@@ -14,6 +14,7 @@ from tensorboard.plugins.hparams import plugin_data_pb2
 
 from neurst_like import files
 from neurst_like.readers.records import framing
+from neurst_like.redaction import redact_value
 from neurst_like.reports.values import plain, scalar
 
 _PREFIX = "events.out.tfevents."
@@ -38,7 +39,7 @@ class EventWriter:
         # The HParams plugin finds metrics only at or below the folder that has its data, and
         # finds none below the top of the log folder.
         self._validation = _EventFolder(folder / "train" / "validation", first_step)
-        self._train.add(0, [_hparams(hyperparameters)])
+        self._train.add(0, [_hparams(redact_value(dict(hyperparameters)))])
 
     def record(self, line: Mapping[str, Any]) -> None:
         """Takes one line of metrics.jsonl. A list is shown as its mean."""

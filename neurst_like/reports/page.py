@@ -7,6 +7,7 @@ from pathlib import Path
 
 from neurst_like import files
 from neurst_like.errors import ConfigError
+from neurst_like.redaction import redact
 from neurst_like.reports import tables
 from neurst_like.reports.charts import Curve, chart
 from neurst_like.reports.runs import Run, read_run
@@ -35,7 +36,7 @@ def write_report(runs: Sequence[Path], output: Path, names: Sequence[str] | None
     """
     if not runs:
         raise ConfigError("Name at least one run.")
-    names = [files.masked(name) for name in names or _short_names(runs)]
+    names = [redact(name) for name in names or _short_names(runs)]
     page = _page([read_run(folder, name) for folder, name in zip(runs, names, strict=True)])
     files.write_text(output, page)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from neurst_like.errors import ConfigError
-from neurst_like.files import masked
+from neurst_like.redaction import redact, redact_gin
 from neurst_like.reports.values import scalar
 
 SAMPLES = "samples.png"
@@ -34,7 +34,7 @@ class Run:
         unreadable: How many lines were cut short or garbled.
         starts: The lines of starts.jsonl.
         result: result.json, or nothing if the run has not ended or has been taken further since.
-        config: config.gin, without the passwords of its URLs, or nothing.
+        config: config.gin, without its secrets, or nothing.
         samples: samples.png, or nothing if there is none or it is of an earlier end of the run.
         data: data.txt, which says what the readers found, or nothing.
     """
@@ -80,10 +80,11 @@ def read_run(folder: Path, name: str) -> Run:
     step = max((record["step"] for record in (*lines, ended) if record), default=0)
     if ended and ended["step"] < step:
         ended = {}
-    config = masked(config or "")
+    # An earlier release wrote secrets into these.
+    config, data = redact(redact_gin(config or "")), redact(data or "")
     samples = (ended and _read(folder / SAMPLES)) or b""
     started = _lines(starts or "")[0]
-    return Run(name, step, series, lists, unreadable, started, ended, config, samples, data or "")
+    return Run(name, step, series, lists, unreadable, started, ended, config, samples, data)
 
 
 def _lines(text: str) -> tuple[list[dict[str, Any]], int]:

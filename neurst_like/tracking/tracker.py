@@ -2,16 +2,19 @@
 
 import abc
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from neurst_like.api.observer import Observer
 from neurst_like.console import show
 from neurst_like.errors import require_positive
+from neurst_like.redaction import redact, redact_value
 from neurst_like.reports.runs import read_run
 from neurst_like.reports.values import scalar
 from neurst_like.tracking.retry_queue import RetryQueue
@@ -45,6 +48,8 @@ class Tracker(Observer, abc.ABC):
         self._folder: Path | None = None
         self._unsent: collections.deque[Line] = collections.deque()
         self._warned = False
+        self._refusals: list[str] = []
+        self._refusals_shown = 0
 
     @abc.abstractmethod
     def open(self, start: Start) -> None:
@@ -66,6 +71,21 @@ class Tracker(Observer, abc.ABC):
     def abort(self, message: str) -> None:
         """Ends the run as unfinished."""
 
+    def is_permanent(self, error: Exception) -> bool:
+        """Whether the call that raised `error` would be refused again, however long we waited."""
+        return False
+
+    @contextlib.contextmanager
+    def unless_refused(self) -> Iterator[None]:
+        """Turns a permanent error into a warning, so that it holds up nothing that follows."""
+        try:
+            yield
+        except Exception as error:
+            if not self.is_permanent(error):
+                raise
+            if _cause(error) not in self._refusals:
+                self._refusals.append(_cause(error))
+
     def emit(self, event: str, **fields: Any) -> None:
         if event == "start":
             self._start(**fields)
@@ -74,17 +94,21 @@ class Tracker(Observer, abc.ABC):
         if event == "record":
             self._unsent.append(Line(fields["values"]["step"], numbers(fields["values"])))
             queue.send(self._flush)
+            self._warn_of_refusals()
             if queue.fault and not self._warned:
-                self._warn(f"is failing ({_cause(queue)}). Training goes on, and it is retried")
+                self._warn(
+                    f"is failing ({_cause(queue.fault)}). Training goes on, and it is retried"
+                )
             self._warned = queue.fault is not None
         elif event == "finish":
             for name in ARTIFACTS:
                 if self._folder and (file := self._folder / name).is_file():
-                    queue.send(functools.partial(self.upload, file))
-            queue.send(functools.partial(self.finish, fields["result"]))
+                    queue.send(self.unless_refused()(functools.partial(self.upload, file)))
+            queue.send(self.unless_refused()(functools.partial(self.finish, fields["result"])))
             self._close(queue, self._timeout)
         elif event == "abort":
-            queue.send(functools.partial(self.abort, fields["message"]))
+            abort = functools.partial(self.abort, redact(fields["message"]))
+            queue.send(self.unless_refused()(abort))
             self._close(queue, min(self._timeout, _ABORT_SECONDS))
 
     def _start(
@@ -92,23 +116,31 @@ class Tracker(Observer, abc.ABC):
     ) -> None:
         self._folder = Path(model_dir) if model_dir else None
         self._unsent = collections.deque(_earlier(self._folder) if step and self._folder else ())
-        self._queue = RetryQueue()
-        self._queue.send(functools.partial(self.open, Start(step, hyperparameters, self._folder)))
+        start = Start(step, redact_value(hyperparameters), self._folder)
+        self._queue = RetryQueue(functools.partial(self.open, start))
         self._queue.send(self._flush)
 
     def _flush(self) -> None:
         while count := min(len(self._unsent), _LINES_PER_CALL):
-            self.log([self._unsent[index] for index in range(count)])
+            with self.unless_refused():
+                self.log([self._unsent[index] for index in range(count)])
             for _ in range(count):
                 self._unsent.popleft()
 
     def _close(self, queue: RetryQueue, seconds: float) -> None:
         self._queue = None
-        if not queue.close(seconds):
+        is_all_sent = queue.close(seconds)
+        self._warn_of_refusals()
+        if not is_all_sent:
             self._warn(
-                f"has not taken all of this run ({_cause(queue)}). The run's own files are "
+                f"has not taken all of this run ({_cause(queue.fault)}). The run's own files are "
                 "whole, and the same command with the same --model_dir sends the rest"
             )
+
+    def _warn_of_refusals(self) -> None:
+        for cause in self._refusals[self._refusals_shown :]:
+            self._refusals_shown += 1
+            self._warn(f"has refused a part of this run ({cause}). The run's own files are whole")
 
     def _warn(self, text: str) -> None:
         # The chief's standard output is what reaches the user.
@@ -131,6 +163,7 @@ def _earlier(folder: Path) -> list[Line]:
     return [Line(*item) for item in sorted(by_step.items())]
 
 
-def _cause(queue: RetryQueue) -> str:
-    fault = queue.fault
-    return " ".join(f"{type(fault).__name__}: {fault}".split())[:400] if fault else "no answer"
+def _cause(fault: Exception | None) -> str:
+    if fault is None:
+        return "no answer"
+    return " ".join(redact(f"{type(fault).__name__}: {fault}").split())[:400]

@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from absl import flags
 
+from neurst_like.cli.main import COMMANDS
 from neurst_like.config import files
 from support.commands import SMALL, train
 
@@ -135,3 +137,19 @@ def test_absurd_sizes_are_refused_with_the_limit(cli, tmp_path):
 
 def test_a_macro_may_have_the_name_of_a_parameter():
     assert files.read([], ["seed = 3", "Trainer.seed = %seed"]).value("Trainer.seed") == 3
+
+
+def numeric_flags():
+    for name in COMMANDS:
+        importlib.import_module(f"neurst_like.cli.{name}").define(values := flags.FlagValues())
+        kinds = {flag: values[flag].flag_type() for flag in values}
+        yield from ((name, flag) for flag, kind in kinds.items() if kind in ("int", "float"))
+
+
+@pytest.mark.parametrize("value", ["nan", "inf", "-1", "1" + "0" * 12])
+def test_every_numeric_flag_refuses_an_absurd_value(cli, tmp_path, monkeypatch, value):
+    monkeypatch.chdir(tmp_path)
+    for command, flag in numeric_flags():
+        done = cli(command, f"--{flag}={value}")
+        assert_refused(done, f"--{flag}")
+        assert done.err.count("\n") == 1

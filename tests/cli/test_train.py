@@ -27,10 +27,10 @@ def test_digits_reaches_its_accuracy_and_leaves_its_files(cli, tmp_path, monkeyp
 
 
 def test_an_unused_binding_gets_a_warning_and_config_gin_repeats_the_run(cli, tmp_path):
-    done = cli(*train(tmp_path / "a", "keras.optimizers.Lion.beta_1 = 0.5"))
+    done = cli(*train(tmp_path / "a", "Fault.step = 5"))
     assert done.status == 0
     assert done.err.count("warning:") == 1
-    assert "nothing has used the binding keras.optimizers.Lion.beta_1" in done.err
+    assert "nothing has used the binding Fault.step" in done.err
     assert cli(*train(tmp_path / "b", gin_file=tmp_path / "a/config.gin")).status == 0
     assert result(tmp_path / "a")["weights_sha256"] == result(tmp_path / "b")["weights_sha256"]
 

@@ -84,3 +84,25 @@ def test_a_missing_extra_gives_the_install_command_and_csv_needs_none(tmp_path, 
     assert len(read_table(write(tmp_path / "a.csv", "a,b\n1,2\n"))) == 1
     with pytest.raises(ConfigError, match="pip install fsspec s3fs"):
         read_table("memory://a.csv")
+
+
+def test_the_cache_is_private_also_where_an_earlier_release_made_it(tmp_path, monkeypatch):
+    monkeypatch.delenv("NEURST_LIKE_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    root = tmp_path / "neurst-like"
+    (root / "remote").mkdir(parents=True)
+    for folder in (root, root / "remote"):
+        folder.chmod(0o755)
+    cached("kind", "key", lambda folder: 1)
+    assert {(root / name).stat().st_mode & 0o777 for name in ("", "data", "remote")} == {0o700}
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a folder to another user")
+def test_a_shared_root_keeps_its_mode_and_another_users_folder_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("NEURST_LIKE_CACHE", str(root := tmp_path / "shared"))
+    (root / "data").mkdir(parents=True)
+    root.chmod(0o777)
+    os.chown(root / "data", 12345, 12345)
+    folder, _ = cached("kind", "key", lambda folder: 1)
+    assert folder.parent == root / "data-0"
+    assert [path.stat().st_mode & 0o777 for path in (root, folder.parent)] == [0o777, 0o700]

@@ -149,3 +149,52 @@ def test_a_missing_extra_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "mlflow", None)
     with pytest.raises(ConfigError, match="pip install mlflow-skinny"):
         MLflow()
+
+
+def report(tracker, *records, folder=None):
+    tracker.emit("start", step=0, hyperparameters={"token": "T0kenValue"}, model_dir=folder)
+    for step, values in enumerate(records, 1):
+        tracker.emit("record", values={"step": step, **values})
+    ended = {"step": len(records), "backend": "single", "replicas": 1, "weights_sha256": ""}
+    tracker.emit("finish", result=ended | {"metrics": records[-1]})
+
+
+def test_a_metric_may_have_any_name(client):
+    names = ["recall", "recall/", "/a", "b//c", "..", "", "f1/cat"]
+    report(MLflow(experiment="tests"), dict.fromkeys(names, 0.5))
+    run = only_run(client)
+    assert run.info.status == "FINISHED"
+    assert {"recall", "recall_", "_a", "b__c", "__", "_", "f1/cat"} <= run.data.metrics.keys()
+
+
+def test_a_metric_that_is_refused_costs_no_other(client, capsys):
+    values = {"loss": 1.0, "recall": 0.5, "recall/cat": 0.5, "mae": 2.0}  # A file and a folder.
+    report(MLflow(experiment="tests"), values, values, values)
+    run = only_run(client)
+    assert run.info.status == "FINISHED"
+    for name in ("loss", "recall", "mae"):
+        assert [m.step for m in client.get_metric_history(run.info.run_id, name)] == [1, 2, 3]
+    assert "MLflow has refused a part of this run" in capsys.readouterr().out
+
+
+def test_an_upload_that_keeps_failing_does_not_leave_the_run_running(client, tmp_path, capsys):
+    class NoRoom(MLflow):
+        def upload(self, file):
+            if file.name == "result.json":
+                raise OSError("too large")
+            super().upload(file)
+
+    for name in ("result.json", "config.gin"):
+        (tmp_path / name).touch()
+    report(NoRoom(experiment="tests"), {"loss": 1.0}, folder=str(tmp_path))
+    run = only_run(client)
+    assert run.info.status == "FINISHED"
+    assert [artifact.path for artifact in client.list_artifacts(run.info.run_id)] == ["config.gin"]
+    assert "has not taken all of this run (OSError: too large)" in capsys.readouterr().out
+
+
+def test_the_experiments_id_is_taken_from_the_environment(client, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", client.create_experiment("tests"))
+    report(MLflow(tags={"api_key": "T0kenValue"}), {"loss": 1.0})
+    data = only_run(client).data
+    assert data.params["token"] == data.tags["api_key"] == "***"
