@@ -10,6 +10,7 @@ from pathlib import Path
 from absl import flags
 
 from neurst_like.cli import launchers
+from neurst_like.cluster import tf_config
 from neurst_like.console import outliving_readers, show
 from neurst_like.errors import EXIT_BAD_INPUT, EXIT_FAILED, ConfigError, TrainingError, suggest
 from neurst_like.launch.job import ERROR_FILE
@@ -37,7 +38,7 @@ def main(argv: Sequence[str]) -> int:
         try:
             return _dispatch(argv)
         except TrainingError as error:
-            status, message = error.exit_status, str(error)
+            status, message = tf_config.exit_status(os.environ, error.exit_status), str(error)
             prefix = "error: " if status in (EXIT_FAILED, EXIT_BAD_INPUT) else ""
         except KeyboardInterrupt:
             status, message, prefix = EXIT_FAILED, "Interrupted.", ""

@@ -21,7 +21,7 @@ from neurst_like.data.cut import require_batch_size
 from neurst_like.errors import ConfigError
 from neurst_like.launch.hosts.rendezvous import keeping_members
 from neurst_like.launch.job import Job
-from neurst_like.launch.signals import ignoring_hangups
+from neurst_like.launch.signals import ignoring_repeats
 from neurst_like.launch.supervisor import launch
 from neurst_like.redaction import redact_gin
 from neurst_like.remote.mirror import working_folder
@@ -67,8 +67,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
             console.warn(f"Only one of the job's {nodes} nodes will train. Start this with srun.")
         try:
             launch(job, console)
-        finally:  # A terminal that closes now must not cut the last upload short.
-            until_uploaded.enter_context(ignoring_hangups())
+        finally:  # A closed terminal or Slurm's second SIGTERM must not cut the upload short.
+            until_uploaded.enter_context(ignoring_repeats())
     return 0
 
 
