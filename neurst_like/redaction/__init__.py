@@ -7,6 +7,7 @@ has been told of one, it is also masked wherever else it turns up, such as in a 
 from neurst_like.redaction.gin_text import redact_gin, secrets_in_gin
 from neurst_like.redaction.names import is_secret
 from neurst_like.redaction.outputs import (
+    holds_secret,
     redact_file,
     redact_model_config,
     redact_stream,
@@ -16,6 +17,7 @@ from neurst_like.redaction.text import MASK, redact, redact_urls, remember, secr
 
 __all__ = [
     "MASK",
+    "holds_secret",
     "is_secret",
     "redact",
     "redact_file",

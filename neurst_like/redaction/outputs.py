@@ -24,6 +24,11 @@ def redact_value(value: Any, name: str = "") -> Any:
     return redact(value) if isinstance(value, str) else value
 
 
+def holds_secret(value: Any, name: str = "") -> bool:
+    """Whether `redact_value` would mask anything."""
+    return repr(redact_value(value, name)).count(MASK) > repr(value).count(MASK)
+
+
 def redact_model_config(config: Any) -> Any:
     """A Keras config, without the secrets that its layers were given as arguments.
 
