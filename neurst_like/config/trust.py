@@ -128,7 +128,7 @@ def _found(module: str) -> list[Path]:
         if spec is None:
             return []
         locations = list(spec.submodule_search_locations or ())
-        paths += map(Path, [*locations, spec.origin] if spec.has_location else locations)
+        paths += [Path(place) for place in (*locations, spec.origin) if place]
     return paths
 
 

@@ -84,7 +84,8 @@ def _literals(text: str) -> Iterator[tuple[_Leaf, bool]]:
 
 def _leaves(text: str) -> Iterator[_Leaf]:
     lexemes = list(_LEXEME.finditer(text))
-    key, names = "", []  # One name for the parameter, and one for each open bracket.
+    key = ""
+    names: list[str] = []  # One name for the parameter, and one for each open bracket.
     for lexeme, following in zip(lexemes, [*lexemes[1:], None], strict=False):
         word, after = lexeme[0], following and following[0]
         if lexeme["word"] and after == "=" and len(names) <= 1:

@@ -60,7 +60,7 @@ def redact_stream(stream: TextIO) -> None:
         write(redact(text))
         return len(text)
 
-    stream.write = redacting  # type: ignore[method-assign, assignment]
+    stream.write = redacting  # type: ignore[method-assign]
 
 
 def redact_file(path: Path) -> None:
