@@ -18,6 +18,7 @@ from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.checkpoints.state import SOLE_OPTIMIZER, Optimizers, by_name
 from neurst_like.errors import ConfigError
+from neurst_like.redaction import holds_secret
 from neurst_like.step.sharding.shards import whole_shape
 
 Facts = Mapping[str, Any]
@@ -47,6 +48,8 @@ def of_model(model: keras.Model) -> dict[str, Any]:
             continue
         adapted = ("vocabulary_size", "bin_boundaries" if config.get("num_bins") else "")
         for key, value in config.items():
+            if holds_secret(value, key):  # It is not stored, and a new password is no new model.
+                continue
             if key not in (*_NOT_ARCHITECTURE, *adapted) and _is_plain(value):
                 text = repr(list(value) if isinstance(value, list | tuple) else value)
                 facts[f"{key} of the model's layer {index} ({kind})"] = text

@@ -1,11 +1,21 @@
 """Opens a `.keras` file."""
 
+import contextlib
 import zipfile
 from pathlib import Path
 
 import keras
 
 from neurst_like.errors import ConfigError
+
+WITHOUT_SECRETS = b"Secrets in config.json have been replaced by ***."
+"""The comment of a `.keras` archive whose layers were given a password or a token."""
+
+
+def lacks_secrets(path: Path) -> bool:
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return archive.comment == WITHOUT_SECRETS
+    return False
 
 
 def open_model(path: Path, origin: str | None = None) -> keras.Model:

@@ -17,6 +17,8 @@ from neurst_like.api.backend import Backend
 from neurst_like.checkpoints.state import sha256_of
 from neurst_like.checkpoints.store import Store
 from neurst_like.errors import ConfigError, TrainingError
+from neurst_like.readers.models import WITHOUT_SECRETS
+from neurst_like.redaction import redact_model_config
 from neurst_like.reports.events import EventWriter
 from neurst_like.reports.page import write_report
 from neurst_like.reports.runs import SAMPLES
@@ -183,6 +185,11 @@ def save_model(model: keras.Model, path: Path) -> None:
     try:
         with files.replacing(path) as aside, zipfile.ZipFile(aside, "w") as archive:
             keras.saving.save_model(model, parts, zipped=False)
+            config = json.loads((parts / "config.json").read_bytes())
+            # As text, since NaN is not equal to itself.
+            if (masked := json.dumps(redact_model_config(config))) != json.dumps(config):
+                (parts / "config.json").write_text(masked)
+                archive.comment = WITHOUT_SECRETS
             for part in sorted(part for part in parts.rglob("*") if part.is_file()):
                 archive.write(part, part.relative_to(parts))
     finally:

@@ -18,7 +18,7 @@ from neurst_like.checkpoints.store import Store
 from neurst_like.data.datasets import as_data, one_pass
 from neurst_like.data.stream import Stream
 from neurst_like.errors import ConfigError
-from neurst_like.readers.models import open_model
+from neurst_like.readers.models import lacks_secrets, open_model
 from neurst_like.run_folder import assets, outputs, weights
 from neurst_like.step.learner import Learner
 from neurst_like.step.tables import storage
@@ -33,7 +33,8 @@ def opened(
     assets.share(task, run, backend)
     file = source / outputs.MODEL if outputs.is_finished(source) else source
     model = None
-    is_everywhere = all(backend.peers.all_gather_object(file.is_file()))
+    is_whole = file.is_file() and not lacks_secrets(file)
+    is_everywhere = all(backend.peers.all_gather_object(is_whole))
     if is_everywhere and not (isinstance(task, ModelTask) and task.needs_compiled_model):
         # Opening the file needs neither the backbone nor the data, as building the model may. But
         # Keras can't open every model that it saves: then the config's model takes its weights.
