@@ -15,8 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from neurst_like.errors import ConfigError
-from neurst_like.extras import require
-from neurst_like.files import masked
+from neurst_like.readers import urls
 
 Location = str | os.PathLike[str]
 """A file, a folder, a glob or an fsspec URL."""
@@ -92,7 +91,7 @@ def find(locations: Locations) -> list[File]:
         listing = _list_remote(path) if is_remote(path) else _list_local(path)
         files = sorted(listing, key=lambda file: (natural_order(file.name), file.name))
         if not files:
-            raise ConfigError(f"There is no file at {masked(path)}. Check the path.")
+            raise ConfigError(f"There is no file at {path}. Check the path.")
         found += files
     if not found:
         raise ConfigError("The list of data paths is empty. Name at least one.")
@@ -157,20 +156,22 @@ def _local_file(path: str, name: str) -> File:
 def _list_remote(url: str) -> Iterator[File]:
     with _reaching(url) as (filesystem, path):
         filesystem.invalidate_cache()
-        if glob.has_magic(path):
+        if re.match(r"https?://.*\?.*=", path):  # A signed URL names one file, and is no glob.
+            root, entries = path, {path: filesystem.info(path)}
+        elif glob.has_magic(path):
             root, entries = _before_glob(path), filesystem.glob(path, detail=True)
             for folder in [key for key, info in entries.items() if info["type"] == "directory"]:
-                entries.update(filesystem.find(folder, detail=True))
+                entries.update(urls.find(filesystem, folder))
         else:
-            root, entries = path.rstrip("/"), filesystem.find(path, detail=True)
+            root, entries = path.rstrip("/"), urls.find(filesystem, path)
         for key, listed in entries.items():
-            info = listed or filesystem.info(key)  # `find` may say nothing about a lone file.
-            name = key.rpartition("/")[2] if key == root else key.removeprefix(root).lstrip("/")
+            info = listed or filesystem.info(key)
+            name = key.removeprefix(root).lstrip("/") or key.partition("?")[0].rpartition("/")[2]
             if info["type"] == "file" and not key.endswith("/") and not _is_ignored(name):
                 size, version = info["size"], _stated_version(info)
                 if size is None or not version:
                     size, version = _size_and_hash(filesystem, key)
-                yield File(_url_of(filesystem, key, url, path), name, size, version)
+                yield File(urls.url_of(filesystem, key, url, path), name, size, version)
 
 
 def _stated_version(info: dict[str, Any]) -> str | None:
@@ -200,38 +201,24 @@ def _size_and_hash(filesystem: Any, key: str) -> tuple[int, str]:
     return size, sha.hexdigest()
 
 
-def _url_of(filesystem: Any, key: str, url: str, path: str) -> str:
-    """The URL of `key`, found at the `path` of `url`. fsspec's own answer drops SFTP's host."""
-    if not path or path not in url:
-        return filesystem.unstrip_protocol(key)
-    before, _, after = url.rpartition(path)
-    return before + key + after.lstrip("/")
-
-
 def _before_glob(path: str) -> str:
     return re.split(r"[*?\[]", path)[0].rpartition("/")[0] or "/"
 
 
 @contextlib.contextmanager
 def _reaching(url: str) -> Iterator[tuple[Any, str]]:
-    fsspec = require("fsspec", "remote")
-    if url.startswith("s3://"):
-        require("s3fs", "remote")
-    try:
-        resolved = fsspec.core.url_to_fs(url)
-    except Exception as error:  # Each store's client has exceptions of its own.
-        raise ConfigError(masked(f"Can't open {url}: {error}")) from error
+    resolved = urls.connect(url)
     try:
         yield resolved
     except (FileNotFoundError, PermissionError) as error:
-        raise _unreadable(url, error) from error
+        raise _unreadable(url, error) from None  # The client's traceback may show a password.
     except Exception as error:
-        # Missing credentials are bad input. Other errors pass, since a restart may cure an outage.
-        if type(error).__name__ == "NoCredentialsError":
-            raise ConfigError(f"Can't read {url}: {error}. Set the store's credentials.") from error
+        # Refused credentials are bad input. Other errors pass, since a restart may cure an outage.
+        if urls.is_refusal(error):
+            raise ConfigError(f"Can't read {url}: {error}. Set the store's credentials.") from None
         raise
 
 
 def _unreadable(path: str, error: OSError) -> ConfigError:
-    failed = masked(f"Can't read {path}: {error.strerror or error}.")
+    failed = f"Can't read {path}: {error.strerror or error}."
     return ConfigError(f"{failed} Check the path and your access to it.")

@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from neurst_like.files import masked
 from neurst_like.readers.files import File, Locations
+from neurst_like.redaction import redact
 
 SKIPPED = "Skipped {} line(s) with a title, a comment, a repeated header or no value, such as {}."
 HASHED = "Read {} row(s) that start with # as data, such as {}. Delete any that is a comment."
@@ -64,7 +64,7 @@ def summarise(path: Locations, *facts: str, warnings: Sequence[str] = ()) -> tup
     """A source's `summaries`. The warnings are logged too, so that they show outside training."""
     first, *others = [path] if isinstance(path, str | os.PathLike) else path
     name = os.fspath(first) + (f" and {len(others):,} more" if others else "")
-    return (warned(Summary(masked(name), facts), [masked(warning) for warning in warnings]),)
+    return (warned(Summary(redact(name), facts), [redact(warning) for warning in warnings]),)
 
 
 def warned(summary: Summary, warnings: Sequence[str]) -> Summary:
