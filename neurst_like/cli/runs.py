@@ -79,7 +79,9 @@ def call(values: flags.FlagValues, function: str, newest: int | None = 1, **argu
         gin_files = values.gin_file or [str(run / "config.gin")]
         config = files.read(gin_files, values.gin_param)
         console = stack.enter_context(contextlib.closing(Console()))
-        trusted = values.trust_run or _vetted(values.model_dir, run, gin_files, console)
+        trusted = values.trust_run or (
+            _vetted(values.model_dir, run, gin_files, console) and weights.is_relative_to(run)
+        )
         arguments |= {"files": gin_files, "params": values.gin_param, "trusted": trusted}
         arguments |= {"model_dir": str(run), "weights": str(weights)}
         target = f"neurst_like.config.uses:{function}"

@@ -23,6 +23,8 @@ class ConfigRecorder(Observer):
         self._path = folder and folder / "config.gin"
 
     def emit(self, event: str, **fields: Any) -> None:
+        if event == "start":
+            unused.require_not_overruled(self._config)
         if not self._path or event not in ("start", "finish"):
             return
         if event == "start" and fields["step"] == fields["last_step"] and self._path.exists():

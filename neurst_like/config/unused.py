@@ -4,6 +4,7 @@ import collections
 import difflib
 import itertools
 import math
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -30,15 +31,28 @@ def require_effect(config: Config) -> None:
             raise ConfigError(f"{binding.place}: {binding.key} has no effect, {cause}")
 
 
+def require_not_overruled(config: Config) -> None:
+    """Refuses a binding of a parameter that its caller has set, such as a model's classes."""
+    called = re.findall(r"(?m)^# Parameters for (?:(.*)/)?(.*):$", gin.operative_config_str())
+    for binding in unread(config):
+        owner = _owner(binding)
+        if _is_called_directly(owner) or not _is_users_last_word(binding, config):
+            continue
+        if any(
+            load.full_name(name) == owner and _applies(binding, scope) for scope, name in called
+        ):
+            raise ConfigError(
+                f"{binding.place}: {binding.key} has no effect, since what calls "
+                f"{binding.selector} sets that parameter itself. Remove the binding."
+            )
+
+
 def unread(config: Config) -> Iterator[Binding]:
     """The user's bindings that no call has read so far, other than those that were overridden."""
     read = {(*load.target(binding), binding.scope) for binding in _operative()}
     for binding in config.in_force():
-        target, scope = load.target(binding), binding.scope
-        is_read = any(
-            entry[:2] == target and (not scope or f"{entry[2]}/".startswith(f"{scope}/"))
-            for entry in read
-        )
+        target = load.target(binding)
+        is_read = any(entry[:2] == target and _applies(binding, entry[2]) for entry in read)
         if not is_read and not binding.place.startswith(str(files.BUNDLED)):
             yield binding
 
@@ -118,6 +132,10 @@ def _why_futile(binding: Binding, turn: int, reach: _Reach, config: Config) -> s
         if binding.origin is None and binding.key in _bundled_macros():
             return f"since this config, unlike some bundled ones, does not use {owner}. Remove it."
     return None
+
+
+def _applies(binding: Binding, scope: str) -> bool:
+    return not binding.scope or f"{scope}/".startswith(f"{binding.scope}/")
 
 
 def _is_users_last_word(binding: Binding, config: Config) -> bool:

@@ -112,9 +112,7 @@ class Staging:
         for step in reversed(Store(self.folder / layout.CHECKPOINTS).steps()):
             if step > reached and layout.is_whole(self.folder / layout.in_checkpoint(step)):
                 # A job elsewhere may have begun the run afresh, with another config.
-                same = stored is None or (
-                    _identity(self.folder, step) == _identity(self._incoming, stored)
-                )
+                same = stored is None or _is_same_run(self.folder, step, self._incoming, stored)
                 return step if same else None
         return None
 
@@ -141,8 +139,13 @@ def _home(remote: RemoteFolder) -> Path:
     return earlier if (earlier / "uploaded.json").exists() else home
 
 
-def _identity(run: Path, step: int) -> object:
-    return format.read_manifest(run / layout.in_checkpoint(step))["facts"].get("identity")
+def _is_same_run(first: Path, first_step: int, second: Path, second_step: int) -> bool:
+    """Compares the facts that both checkpoints have, since a later release may record more."""
+    ours, theirs = (
+        format.read_manifest(run / layout.in_checkpoint(step))["facts"].get("identity", {})
+        for run, step in ((first, first_step), (second, second_step))
+    )
+    return all(theirs.get(key, value) == value for key, value in ours.items())
 
 
 def _remove(folder: Path) -> None:

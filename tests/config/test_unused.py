@@ -60,3 +60,11 @@ def test_a_users_copy_of_a_bundled_config_passes(tmp_path, path):
     required = [b.key for b in files.read([str(copy)]).in_force() if "REQUIRED" in repr(b.value)]
     if path.name != "one_cycle.gin":
         check([copy], *(f"{key} = 'x'" for key in required))
+
+
+def test_a_parameter_that_its_caller_sets_is_refused():
+    load.load(config := files.read([DIGITS], ["digits_model.units = 4"]))
+    unused.require_not_overruled(config)  # It has not been called yet.
+    gin.get_configurable("digits_model")(units=8)
+    with pytest.raises(ConfigError, match="sets that parameter itself"):
+        unused.require_not_overruled(config)

@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 import subprocess
 
@@ -13,6 +14,7 @@ from neurst_like.errors import ConfigError, Stopped, TrainingError
 from neurst_like.remote import background
 from neurst_like.remote.folder import RemoteFolder
 from neurst_like.remote.mirror import fetched, is_url, working_folder
+from neurst_like.remote.staging import Staging
 
 
 def test_a_local_path_is_used_as_it_is(tmp_path):
@@ -231,3 +233,16 @@ def test_on_sagemaker_a_run_outlives_its_model_folder_and_ends_in_it(tmp_path, m
         for name in ("model.keras", "model.keras.sagemaker-uploaded"):
             (folder / name).write_text("weights")
     assert {path.name: path.read_text() for path in model.iterdir()} == {"model.keras": "weights"}
+
+
+def test_the_staging_folder_is_private_and_outlasts_a_change_of_password():
+    def home(password):
+        return Staging(RemoteFolder(f"http://ann:{password}@127.0.0.1/run"), print).home
+
+    assert home("old") == home("new")
+    assert home("old").parent.stat().st_mode & 0o777 == 0o700
+    # An earlier release named it after the whole URL.
+    key = hashlib.sha256(b"http://ann:old@127.0.0.1/run").hexdigest()[:16]
+    (earlier := home("old").with_name(key)).mkdir()
+    (earlier / "uploaded.json").touch()
+    assert home("old") == earlier
