@@ -145,6 +145,8 @@ def _is_same_run(first: Path, first_step: int, second: Path, second_step: int) -
         format.read_manifest(run / layout.in_checkpoint(step))["facts"].get("identity", {})
         for run, step in ((first, first_step), (second, second_step))
     )
+    if not (isinstance(ours, dict) and isinstance(theirs, dict)):
+        return ours == theirs
     return all(theirs.get(key, value) == value for key, value in ours.items())
 
 

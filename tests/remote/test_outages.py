@@ -3,6 +3,7 @@ import s3fs
 from remote.runs import arrays_of, eventually, files_of, save, store_of
 
 from neurst_like.errors import Stopped, TrainingError
+from neurst_like.remote import staging
 from neurst_like.remote.mirror import published
 
 
@@ -103,3 +104,10 @@ def test_a_checkpoint_removed_from_the_store_does_not_come_back(memory):
     memory.remove("checkpoints/2")
     with memory.job() as folder:
         assert store_of(folder).steps() == [1]
+
+
+@pytest.mark.parametrize(("seed", "is_same"), [(1, True), (2, False)])
+def test_a_fact_that_only_one_release_records_makes_no_other_run(tmp_path, seed, is_same):
+    save(tmp_path / "old", 1, identity={"seed": 1})
+    save(tmp_path / "new", 2, identity={"seed": seed, "loss": "mse"})
+    assert staging._is_same_run(tmp_path / "new", 2, tmp_path / "old", 1) is is_same
