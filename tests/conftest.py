@@ -37,6 +37,7 @@ def _one_import_for_all_jobs():
     with pytest.MonkeyPatch.context() as patch, shared_fork_server():
         patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setenv("NEURST_LIKE_SECRET", "only for tests")  # Or a job makes one in the real home.
         patch.delenv("TF_CONFIG", raising=False)
         yield
 
