@@ -79,7 +79,7 @@ class TableFile:
         if others and len(others) < len(found):
             raise ConfigError(
                 f"{self.file.path}: the column '{name}' has {others[0]!r}, which is no split, "
-                "though others are. Mark each row as train, validation or test."
+                "though others are. Mark each row as train, validation or test, or rename it."
             )
         return sorted({split for text in found if (split := folder_split(text))})
 
