@@ -110,6 +110,7 @@ class _Attempt:
         self._deaths: dict[str, Message] = {}
         self._suspended: list[str] = []
         self._rescued: dict[int, int | None] = {}  # The step that a rank saved after a failure.
+        self._rescue_problem = ""
         self._warnings: set[str] = set()
         self._stop_announced = self._stop_sent = False
         self._saves_on_signal = job.saves_on_signal
@@ -185,6 +186,11 @@ class _Attempt:
         if step := max(filter(None, self._rescued.values()), default=None):
             self.saved_step = step
             self._observer.notice(f"The job has failed, with its work saved up to step {step}.")
+        elif self._rescue_problem or not settled():
+            problem = self._rescue_problem or f"No worker finished within {_RESCUE_SECONDS:g} s."
+            self._observer.warn(
+                f"The steps since the last checkpoint could not be saved. {problem}"
+            )
 
     def _finished(self) -> bool:
         return len(self._done) == self._ranks
@@ -235,6 +241,7 @@ class _Attempt:
                     self._suspended += message["names"]
                 case "rescued":
                     self._rescued[rank] = self._rescued.get(rank) or message["step"]
+                    self._rescue_problem = self._rescue_problem or message["problem"]
                 case "done":
                     self._done.add(rank)
                 case "failed":

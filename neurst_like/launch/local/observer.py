@@ -57,9 +57,9 @@ class WorkerObserver(Observer):
         self._channel.send(event, **fields)
         self._channel.drain()
 
-    def report_rescue(self, step: int | None) -> None:
-        """Says which step this process has saved since the job failed, if any."""
-        self.send("rescued", step=step)
+    def report_rescue(self, step: int | None, problem: str = "") -> None:
+        """Says which step this process has saved since the job failed, or why it could not."""
+        self.send("rescued", step=step, problem=problem)
 
     def handle_signals(self) -> None:
         """Call it after the engine has started: MultiWorkerMirrored installs its own handler.
