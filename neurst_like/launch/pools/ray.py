@@ -60,7 +60,10 @@ class RayPool(Pool):
 
         class Host:  # Local, so that a node without this package can still say what it lacks.
             def run(self, function: HostFunction, index: int) -> None:
-                function(index, os.environ.get("CUDA_VISIBLE_DEVICES", "") if gpus else "")
+                import ray
+
+                # Not CUDA_VISIBLE_DEVICES, which Ray can be told to leave alone.
+                function(index, ",".join(map(str, ray.get_gpu_ids())) if gpus else "")
 
         host = self._ray.remote(num_cpus=self._bundle["CPU"], num_gpus=gpus)(Host)
         self._actors = [

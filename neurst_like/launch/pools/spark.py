@@ -1,5 +1,6 @@
 """Hosts as the tasks of a Spark barrier stage."""
 
+import math
 import os
 import re
 import socket
@@ -7,6 +8,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from neurst_like import extras
@@ -43,8 +45,8 @@ class SparkPool(Pool):
         self._hosts = demand.most
         self._context, self._owns_context = self._connect()
         setting = self._context.getConf().get
-        task_cpus = int(setting("spark.task.cpus", "1"))
-        self.cpus = max(1, task_cpus // demand.replicas)
+        task_cpus = Decimal(setting("spark.task.cpus", "1"))  # From Spark 4.3 on, 0.5 is allowed.
+        self.cpus = max(1, int(task_cpus // demand.replicas))
         self.resources = f"one task of {task_cpus} CPU(s)"
         self._stage: threading.Thread | None = None
         self._group = ""
@@ -124,7 +126,7 @@ class SparkPool(Pool):
                 del os.environ[name]
         return context, context.getConf().get("spark.neurst_like.started") == mark
 
-    def _require_slots(self, task_cpus: int) -> None:
+    def _require_slots(self, task_cpus: Decimal) -> None:
         """A cluster may yet gain executors, but a local master never will."""
         master = self._context.master
         if local := re.fullmatch(r"local(?:\[(\d+|\*)(?:, *\d+)?\])?", master):
@@ -132,5 +134,5 @@ class SparkPool(Pool):
             if cores // task_cpus < self._hosts:
                 raise ConfigError(
                     f"Spark's master {master} runs {cores // task_cpus} task(s) at once, and this "
-                    f"job needs {self._hosts}. Use local[{self._hosts * task_cpus}]."
+                    f"job needs {self._hosts}. Use local[{math.ceil(self._hosts * task_cpus)}]."
                 )

@@ -47,6 +47,18 @@ pool.close()
 print(f"room for {hosts}")
 """
 
+GPUS_OF_HOSTS = """
+import pathlib, ray
+from neurst_like.launch.pools.pool import Demand
+from neurst_like.launch.pools.ray import RayPool
+ray.init("local", num_cpus=2, num_gpus=2, include_dashboard=False)
+pool = RayPool(Demand(2, 2, 1, None))
+while not pool.room():
+    pass
+pool.start(2, lambda index, gpus: pathlib.Path(f"gpus-{index}.txt").write_text(gpus))
+ray.get(pool._calls)
+"""
+
 
 @pytest.fixture(scope="module", autouse=True)
 def _ray():
@@ -121,6 +133,15 @@ def test_without_a_cluster_a_local_one_is_started_and_stopped(site, reference):
         assert "files      local" in job.finish()
     assert result(site.project / "local")["weights_sha256"] == reference
     wait_for(lambda: not alive(family))
+
+
+@pytest.mark.cluster
+def test_a_host_gets_its_gpus_though_ray_is_told_not_to_set_the_variable(site):
+    """Ray only counts GPUs, so the machine needs none."""
+    command = ["env", "-u", "CUDA_VISIBLE_DEVICES", sys.executable, "-c", GPUS_OF_HOSTS]
+    with loopback_only() as host:
+        site.start(host, *command, RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1").finish()
+    assert sorted(path.read_text() for path in site.project.glob("gpus-*.txt")) == ["0", "1"]
 
 
 @pytest.mark.cluster

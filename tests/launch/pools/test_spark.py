@@ -105,6 +105,14 @@ def test_a_local_master_with_too_few_slots_is_refused(site, host):
     assert "Use local[2]" in site.command(host, *arguments, MASTER="local[1]").finish(2)
 
 
+def test_a_task_may_have_a_fraction_of_a_cpu(site, host):
+    (site.project / "empty.py").touch()
+    half = {"PYSPARK_SUBMIT_ARGS": "--conf spark.task.cpus=0.5 pyspark-shell", "MASTER": "local[1]"}
+    flags = ["--launcher=spark", "--backend=horovod", "empty.py"]
+    assert "0.5 CPU(s)" in site.command(host, "run", "--replicas=2", *flags, **half).finish()
+    assert "Use local[2]" in site.command(host, "run", "--replicas=3", *flags, **half).finish(2)
+
+
 def test_a_hangup_saves_the_job_though_the_local_cluster_gets_it_too(site, host):
     job = site.command(host, *train("hung", *ENDLESS, gin_file="mine.gin", launcher="spark"))
     job.until(lambda: saved_steps(site.project / "hung"))
