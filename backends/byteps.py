@@ -2,11 +2,12 @@
 
 import importlib
 import os
+from pathlib import Path
 
 import tensorflow as tf
 
 from neurst_like.api.backend import Backend
-from neurst_like.backends import byteps_processes, devices
+from neurst_like.backends import byteps_processes, devices, firewall
 from neurst_like.cluster.topology import Topology
 from neurst_like.collectives.transport import Transport
 
@@ -36,6 +37,9 @@ class BytePS(Backend):
         devices.use_one_device(topology)
         os.environ.update(byteps_processes.environment(topology, "worker", topology.host))
         self._engine = importlib.import_module("byteps_host")
+        library = Path(self._engine.__path__[0], "libworker.so")
+        tf.load_op_library(str(library))  # TensorFlow sees the op only if it loads this first.
+        firewall.guard([library], topology.host, topology.admitted)
         self._engine.init()
         super().__init__(topology)
 

@@ -42,5 +42,5 @@ def environment(topology: Topology, role: str, host: str) -> dict[str, str]:
 
 
 def _service(topology: Topology, role: str, host: str) -> Service:
-    command = [sys.executable, "-m", "byteps_host"]
+    command = [sys.executable, "-m", "neurst_like.backends.byteps_service", *topology.admitted]
     return Service(f"BytePS {role}", command, _KEEP_MEMORY | environment(topology, role, host))

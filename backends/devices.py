@@ -6,8 +6,11 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from neurst_like.cluster.topology import Topology
+from neurst_like.cluster import network
+from neurst_like.cluster.topology import LOOPBACK, Topology
 from neurst_like.errors import ConfigError
+
+NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 
 
 def use_one_device(topology: Topology) -> None:
@@ -19,6 +22,11 @@ def use_one_device(topology: Topology) -> None:
         _set_threads(topology, concurrent_ops=3 if topology.spans_hosts else 1)
         if gpus:
             _use([gpus[topology.gpu_index]])
+
+
+def keep_nccl_to(host: str) -> None:
+    """Has NCCL open its ports on the interface of `host`, unless the user has chosen one."""
+    os.environ.setdefault(NCCL_INTERFACE, network.interface_of(host))
 
 
 def let_woken_threads_run() -> None:
@@ -39,6 +47,7 @@ def use_many_devices(topology: Topology) -> list[str]:
         _set_threads(topology, concurrent_ops=topology.replicas)
         if gpus:
             _use(gpus[: topology.replicas])
+            keep_nccl_to(LOOPBACK)
         else:
             if topology.threads_per_op:
                 # A pool of threads for each device. In a shared one, XLA's replicas take turns.

@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import os
-import socket
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import horovod.tensorflow.mpi_ops as engine
-import psutil
 import tensorflow as tf
 from horovod.runner.common.util.hosts import SlotInfo
 from horovod.runner.gloo_run import create_run_env_vars, create_slot_env_vars
@@ -17,8 +16,8 @@ from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPSer
 
 from neurst_like.api.backend import Backend
 from neurst_like.api.engine import ENGINE_TIMEOUT_SECONDS
-from neurst_like.backends import devices
-from neurst_like.cluster import pmi
+from neurst_like.backends import devices, firewall
+from neurst_like.cluster import network, pmi
 from neurst_like.cluster.ports import wait_until_listening
 from neurst_like.cluster.topology import Topology, split_address
 from neurst_like.collectives.transport import Transport
@@ -101,6 +100,9 @@ class Horovod(Backend):
         if topology.spans_hosts:
             devices.let_woken_threads_run()
         devices.use_one_device(topology)
+        # For good, since Gloo opens more ports for each process set.
+        libraries = Path(engine.__file__).parent.glob("mpi_lib*.so")
+        firewall.guard(libraries, topology.host, topology.admitted)
         self._rendezvous_server = rendezvous(topology)
         self._process_sets: dict[tuple[int, ...], Any] = {}
         self._has_process_sets = os.environ.get(_PROCESS_SETS) == "1"
@@ -110,6 +112,7 @@ class Horovod(Backend):
             os.environ.setdefault("HOROVOD_CYCLE_TIME", "100")
         os.environ.setdefault("HOROVOD_SHARED_MEMORY", "1")
         engine.init()
+        firewall.close_spare_sinks()  # Gloo closes each port once its one peer has connected.
         require_same_job(topology)
         super().__init__(topology)
 
@@ -152,25 +155,38 @@ class Horovod(Backend):
         engine.shutdown()
 
 
+class _RendezvousServer(RendezvousHTTPServer):
+    """Horovod's own `RendezvousServer` listens on every interface, and answers anyone."""
+
+    def __init__(self, topology: Topology, port: int) -> None:
+        self._admitted = topology.admitted
+        super().__init__((topology.host, port), RendezvousHandler, False)
+
+    def server_activate(self) -> None:
+        firewall.admit_only(self.fileno(), self._admitted)
+        super().server_activate()
+
+
 def rendezvous(topology: Topology) -> RendezvousHTTPServer | None:
     """Does for this process what `horovodrun` would. Rank 0 runs the server, and returns it."""
     os.environ["HOROVOD_STALL_CHECK_DISABLE"] = "1"
+    devices.keep_nccl_to(topology.host)
     wanted = _wants_mpi(topology)
     if wanted and topology.restarts:  # MPI starts only once under one mpirun, so Gloo goes on.
         _finalize_for_predecessor()
     elif wanted:
         os.environ.update(HOROVOD_CONTROLLER="mpi", HOROVOD_CPU_OPERATIONS="mpi")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", _interface(topology.host))
         return None
     slots = _slots(topology)
     host, port = split_address(topology.coordinator)
     os.environ.update(create_slot_env_vars(slots[topology.rank]))
-    os.environ.update(create_run_env_vars(host, [_interface(topology.host)], str(port)))
+    variables = create_run_env_vars(host, [network.interface_of(topology.host)], str(port))
+    del variables[devices.NCCL_INTERFACE]  # The user's choice stands.
+    os.environ.update(variables)
     os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(ENGINE_TIMEOUT_SECONDS)
     server = None
     if topology.rank == 0:
-        # Not Horovod's RendezvousServer, which listens on every interface.
-        server = RendezvousHTTPServer((topology.host, port), RendezvousHandler, False)
+        server = _RendezvousServer(topology, port)
         server.init(slots)
         threading.Thread(target=server.serve_forever, daemon=True).start()
     # Horovod gives up on a rendezvous that is not there within two seconds.
@@ -225,11 +241,3 @@ def _slots(topology: Topology) -> list[SlotInfo]:
         )
         for rank, (host, local_rank) in enumerate(zip(hosts, local_ranks, strict=True))
     ]
-
-
-def _interface(host: str) -> str:
-    address = socket.gethostbyname(host)
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            return str(name)
-    raise ConfigError(f"No network interface of this host has the address {address} ({host}).")

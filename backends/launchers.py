@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from neurst_like.cluster import launchers
 from neurst_like.cluster.membership import SCHEDULER, SERVER, WORKER, Membership, Variables
+from neurst_like.cluster.topology import LOOPBACK
 
 _PORTS = 1 << 16
 
@@ -25,6 +26,7 @@ def horovodrun(environment: Mapping[str, str]) -> Membership | None:
         rank,
         size,
         per_rank=True,
+        coordinator=LOOPBACK if environment.get("HOROVOD_LOCAL_SIZE") == str(size) else "",
         directory=f"http://{host}:{port}",
         interface=environment.get("HOROVOD_GLOO_IFACE", ""),
     )

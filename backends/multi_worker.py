@@ -5,6 +5,7 @@ import itertools
 import os
 import zlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import tensorflow as tf
 from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.api.engine import ENGINE_TIMEOUT_SECONDS
-from neurst_like.backends import devices
+from neurst_like.backends import devices, firewall
 from neurst_like.cluster.topology import Topology
 from neurst_like.collectives.transport import Transport, from_bytes, padded, to_bytes
 from neurst_like.errors import ConfigError
@@ -146,7 +147,11 @@ class MultiWorkerMirrored(Backend):
         options = tf.distribute.experimental.CommunicationOptions(
             implementation=self._implementation
         )
-        self._strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster, options)
+        if gpus:
+            devices.keep_nccl_to(topology.host)
+        # Only while the server starts: one that the user starts later is theirs to open.
+        with firewall.guarded(_libraries(), topology.host, topology.admitted):
+            self._strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster, options)
         self._groups = itertools.count(1)
         super().__init__(topology)
 
@@ -186,6 +191,11 @@ class MultiWorkerMirrored(Backend):
 
     def _subgroup(self, ranks: Sequence[int]) -> Backend | None:
         return self._among(ranks, _group=next(self._groups))
+
+
+def _libraries() -> set[Path]:
+    """Those that may hold gRPC, which has moved between TensorFlow's releases."""
+    return {path.resolve() for path in Path(tf.sysconfig.get_lib()).glob("libtensorflow_*.so.2")}
 
 
 def implementation(has_gpu: bool) -> str:

@@ -1,6 +1,7 @@
 """`run`: launches a user's script on every rank."""
 
 import contextlib
+import functools
 import os
 import shutil
 import sys
@@ -12,6 +13,7 @@ from absl import flags
 from neurst_like.cli import options
 from neurst_like.console import Console
 from neurst_like.errors import ConfigError, Crash
+from neurst_like.launch import identity
 from neurst_like.launch.supervisor import launch
 
 ARGUMENTS = "{SCRIPT | -m MODULE} [its own arguments]"
@@ -60,7 +62,10 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
         }
         target = "neurst_like.compat.script:run"
         fast = not values.module and _makes_a_strategy(Path(path))
-        job = options.job(values, target, log_dir, False, arguments=given, fast_kernels=fast)
+        facts = functools.partial(identity.of_script, path, values.module, own)
+        job = options.job(
+            values, target, log_dir, False, arguments=given, fast_kernels=fast, identity=facts
+        )
         try:
             launch(job, stack.enter_context(contextlib.closing(_ScriptConsole())))
         except Crash as crash:

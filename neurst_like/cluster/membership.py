@@ -30,10 +30,12 @@ class Membership:
         helpers: The role of each process that runs no worker.
         coordinator: The name or address of the chief's host, if the launcher gives it.
         port: The chief's port. With 0, it follows from `job` or is found in `directory`.
-        directory: Where to look the chief's address up: `pmi`, `pmix`, or a key-value store's URL.
+        directory: Where to look the chief's address up: `pmi`, `pmix`, or the URL of `horovodrun`'s
+            store or of the scheduler's role.
         job: What tells this job from others that share its machines.
         names: The name of each host that runs workers, if the launcher gives them.
         interface: The network interface for the engine, if one was chosen.
+        secret: A random key that the launcher gave this job's processes, if it does that.
     """
 
     launcher: str = ""
@@ -49,6 +51,7 @@ class Membership:
     job: str = ""
     names: tuple[str, ...] = ()
     interface: str = ""
+    secret: str = dataclasses.field(default="", repr=False)
 
     @property
     def is_chief(self) -> bool:

@@ -18,7 +18,9 @@ def _open_mpi(environment: Mapping[str, str]) -> Membership | None:
         return None
     found = _ranked(variables, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
     job = environment.get("PMIX_NAMESPACE") or environment.get("OMPI_MCA_ess_base_jobid", "")
-    found = dataclasses.replace(found, job=job)
+    # Up to version 4, mpirun draws 128 random bits for each job, as a key for its own transports.
+    key = environment.get("OMPI_MCA_orte_precondition_transports", "")
+    found = dataclasses.replace(found, job=job, secret=key)
     if environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(found.hosts):
         return dataclasses.replace(found, coordinator=LOOPBACK)
     if "SM_HOSTS" in environment:  # SageMaker runs mpirun, and so rank 0, on its first host.

@@ -16,19 +16,32 @@ def is_loopback(address: str) -> bool:
     return address.startswith("127.")
 
 
-def interface_address(name: str) -> str:
-    addresses = {
+def interface_addresses() -> dict[str, str]:
+    """The first address of each interface."""
+    return {
         interface: entry.address
         for interface, entries in psutil.net_if_addrs().items()
         for entry in reversed(entries)
         if entry.family == socket.AF_INET
     }
+
+
+def interface_of(host: str) -> str:
+    address = socket.gethostbyname(host)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return str(name)
+    raise ConfigError(f"No network interface of this host has the address {address} ({host}).")
+
+
+def interface_address(name: str) -> str:
+    addresses = interface_addresses()
     if name not in addresses:
         raise ConfigError(
             f"This host has no interface '{name}' with an IPv4 address.{suggest(name, addresses)} "
             f"Set --interface to one of {', '.join(addresses)}."
         )
-    return str(addresses[name])
+    return addresses[name]
 
 
 def connect(host: str, port: int, timeout: float) -> socket.socket:

@@ -1,8 +1,10 @@
-"""Asks an MPI launcher where rank 0 is, without using up a rank's one call of MPI_Init."""
+"""Passes rank 0's address and the job's secret through an MPI launcher.
+
+It speaks Hydra's PMI-1 and Open MPI's PMIx itself, so as not to use up a rank's one MPI_Init.
+"""
 
 import atexit
 import contextlib
-import ctypes
 import functools
 import os
 import re
@@ -20,7 +22,6 @@ from neurst_like.errors import ConfigError
 
 _SERVICE = "neurst-like"
 _ANSWER_SECONDS = 60
-_PMIX_BOOL = 1
 _ADVICE = "Give every rank --coordinator=HOST:PORT, with rank 0's host and a free port."
 
 
@@ -34,17 +35,24 @@ def descriptors() -> list[int]:
     return []
 
 
-def publish(address: str) -> None:
-    """Uses Hydra's name service. Its key-value store needs a barrier, which hides who is late."""
-    if look_up():
-        _ask(f"cmd=unpublish_name service={_SERVICE}")
-    if _ask(f"cmd=publish_name service={_SERVICE} port={address}").get("rc", "0") != "0":
+def publish(protocol: str, name: str, value: str) -> None:
+    """Uses the name service of "pmi" or "pmix". A key-value store's barrier hides who is late."""
+    service = f"{_SERVICE}-{name}"
+    if protocol == "pmix":
+        _ask_pmix("publish", service, text=value)
+        return
+    if look_up(protocol, name):
+        _ask(f"cmd=unpublish_name service={service}")
+    if _ask(f"cmd=publish_name service={service} port={value}").get("rc", "0") != "0":
         raise ConfigError(f"mpiexec would not publish rank 0's address. {_ADVICE}")
 
 
-def look_up() -> str | None:
-    answer = _ask(f"cmd=lookup_name service={_SERVICE}")
-    return answer.get("port") if answer.get("rc", "0") == "0" else None
+def look_up(protocol: str, name: str) -> str:
+    """Empty until `name` has been published."""
+    if protocol == "pmix":
+        return _ask_pmix("look_up", f"{_SERVICE}-{name}")
+    answer = _ask(f"cmd=lookup_name service={_SERVICE}-{name}")
+    return answer.get("port", "") if answer.get("rc", "0") == "0" else ""
 
 
 def first_host() -> str:
@@ -64,19 +72,28 @@ def first_host() -> str:
 
 @functools.cache
 def _names_of_first_host() -> list[str]:
-    """Asks Open MPI's PMIx server, from a child process, since libpmix starts threads."""
+    return _ask_pmix("first_host").split(",")
+
+
+def _ask_pmix(*request: str, text: str = "") -> str:
+    """Asks Open MPI's PMIx server, from a child process, since libpmix starts threads.
+
+    `text` goes by its stdin, since other users can read a command line.
+    """
     # With PMIx's shared-memory store, a rank's second client finds nothing and MPI_Init aborts.
     # This stays set for the workers, and every rank must have it.
     os.environ["PMIX_MCA_gds"] = "hash"  # noqa: SIM112
-    command = [sys.executable, "-m", __name__, _pmix_library()]
+    command = [sys.executable, "-m", "neurst_like.cluster.pmix_client", _pmix_library(), *request]
     try:
-        asked = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS)
+        asked = subprocess.run(
+            command, input=text, capture_output=True, text=True, timeout=_ANSWER_SECONDS
+        )
     except subprocess.TimeoutExpired:
         raise ConfigError(f"mpirun did not say where rank 0 is. {_ADVICE}") from None
     if asked.returncode:
         cause = asked.stderr.strip().rpartition("\n")[2]
         raise ConfigError(f"Asking mpirun where rank 0 is takes libpmix ({cause}). {_ADVICE}")
-    return asked.stdout.strip().split(",")
+    return asked.stdout.strip()
 
 
 def _ask(request: str) -> dict[str, str]:
@@ -122,43 +139,3 @@ def _pmix_library() -> str:
             if match := re.search(r"/\S*/libpmix[\w-]*\.so\S*", maps):
                 return match[0]
     return "libpmix.so.2"
-
-
-class _Process(ctypes.Structure):  # pmix_proc_t
-    _fields_ = (("namespace", ctypes.c_char * 256), ("rank", ctypes.c_uint32))
-
-
-class _Text(ctypes.Structure):  # pmix_value_t, when it holds a string
-    _fields_ = (("type", ctypes.c_uint16), ("string", ctypes.c_char_p))
-
-
-class _Flag(ctypes.Structure):  # pmix_info_t, when it holds a bool
-    _fields_ = (
-        ("key", ctypes.c_char * 512),
-        ("directives", ctypes.c_uint64),  # 32 bits, and padding.
-        ("type", ctypes.c_uint16),
-        ("value", ctypes.c_uint64),
-        ("rest_of_union", ctypes.c_char * 16),
-    )
-
-
-def _print_first_host(library: str) -> None:
-    pmix, process, value = ctypes.CDLL(library), _Process(), ctypes.POINTER(_Text)()
-    no_options = (None, ctypes.c_size_t(0))
-    if status := pmix.PMIx_Init(ctypes.byref(process), *no_options):
-        sys.exit(f"PMIx_Init gave {status}")
-    process.rank = 0
-    # Open MPI 4 has no aliases, and would wait for rank 0 to publish a key that is not optional.
-    optional = ctypes.byref(_Flag(b"pmix.optional", type=_PMIX_BOOL, value=1)), ctypes.c_size_t(1)
-    names = []
-    for key, options in (b"pmix.hname", no_options), (b"pmix.alias", optional):
-        if status := pmix.PMIx_Get(ctypes.byref(process), key, *options, ctypes.byref(value)):
-            break
-        names.append(value.contents.string.decode())
-    print(",".join(names))
-    pmix.PMIx_Finalize(*no_options)
-    sys.exit(0 if names else f"PMIx_Get gave {status}")
-
-
-if __name__ == "__main__":
-    _print_first_host(sys.argv[1])

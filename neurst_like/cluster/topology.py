@@ -30,6 +30,8 @@ class Topology:
         gpu_share: This process's index among the workers that see the same GPUs, and their number.
             It is (0, 1) where a scheduler shows each worker only its own. None if all on the
             machine see the same.
+        admitted: The IPv4 addresses of the job's hosts. The engine's ports admit only those and
+            loopback.
     """
 
     rank: int = 0
@@ -44,6 +46,7 @@ class Topology:
     servers: tuple[str, ...] = ()
     restarts: int = 0
     gpu_share: tuple[int, int] | None = None
+    admitted: tuple[str, ...] = ()
 
     @property
     def gpu_index(self) -> int:

@@ -59,6 +59,10 @@ class Channel:
         return self.socket.getsockname()[0]
 
     @property
+    def peer_address(self) -> str:
+        return self.socket.getpeername()[0]
+
+    @property
     def backlog(self) -> int:
         """Bytes that are queued, and not yet sent."""
         return len(self._unsent)

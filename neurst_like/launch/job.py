@@ -1,9 +1,9 @@
 """The description of a job that `supervisor.launch` takes."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from neurst_like.cluster.membership import Membership
 from neurst_like.errors import ConfigError
@@ -14,6 +14,17 @@ JOIN_TIMEOUT = 600.0
 
 ERROR_FILE = "NEURST_LIKE_ERROR_FILE"
 """A variable by which a Ray or Spark host has its command's error written there, not printed."""
+
+
+class Identity(NamedTuple):
+    """Digests of what a job computes, each under the name that a refusal shows.
+
+    Hosts must have the same `settings`. Of `code`, only what both have is compared, since a module
+    may be a checkout on one host and installed on another.
+    """
+
+    settings: Mapping[str, str]
+    code: Mapping[str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +40,7 @@ class Job:
         saves_on_signal: Whether the target watches `observer.stop_requested`.
         cluster: This process's place among those that launch the same job.
         min_replicas: If it is set, the job goes on with as few as this when others are lost.
+        identity: Reads it from the files as they are now, which is what a restart would run.
     """
 
     backend: str
@@ -46,6 +58,7 @@ class Job:
     cluster: Membership = dataclasses.field(default_factory=Membership)
     join_timeout: float = JOIN_TIMEOUT
     min_replicas: int | None = None
+    identity: Callable[[], Identity] = lambda: Identity({}, {})
 
     def __post_init__(self) -> None:
         require_room(self.replicas, self.cluster.hosts)

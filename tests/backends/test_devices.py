@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from neurst_like import ConfigError, Topology
 from neurst_like.api.backend import Alone
-from neurst_like.backends import devices, driver, multi_worker
+from neurst_like.backends import devices, driver, horovod, multi_worker
 from neurst_like.cli import doctor
 from neurst_like.compat.horovod import start
 
@@ -72,6 +72,14 @@ def test_multi_worker_asks_for_nccl_in_the_spelling_that_the_ops_know(dtype, hin
     nodes = [node for each in graph.as_graph_def().library.function for node in each.node_def]
     (node,) = [node for node in nodes if node.op == "CollectiveReduceV2"]
     assert node.attr["communication_hint"].s.decode() == hint
+
+
+@pytest.mark.parametrize(("given", "used"), [({}, "lo"), ({"NCCL_SOCKET_IFNAME": "ib0"}, "ib0")])
+def test_horovod_keeps_the_users_interface_for_nccl(monkeypatch, given, used):
+    monkeypatch.setattr(os, "environ", dict(given))
+    monkeypatch.setattr(horovod, "wait_until_listening", lambda address: None)
+    horovod.rendezvous(Topology(1, 2, 2, coordinator="127.0.0.1:1", addresses=("127.0.0.1:2",) * 2))
+    assert (os.environ["NCCL_SOCKET_IFNAME"], os.environ["HOROVOD_GLOO_IFACE"]) == (used, "lo")
 
 
 def test_doctor_lists_gpus_and_does_not_pass_a_trial_that_ran_without_them(cli, monkeypatch):

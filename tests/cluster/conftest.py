@@ -1,7 +1,7 @@
 import contextlib
 
 import pytest
-from cluster.sites import Site
+from cluster.sites import SECRET, Site
 
 from neurst_like.cli.main import main
 from neurst_like.cluster.ports import reserved_addresses
@@ -14,6 +14,11 @@ def reference(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
     assert main(train(folder)) == 0
     return result(folder)["weights_sha256"]
+
+
+@pytest.fixture(autouse=True)
+def _the_sites_secret(monkeypatch):
+    monkeypatch.setenv("NEURST_LIKE_SECRET", SECRET)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import psutil
 from support import namespaces
 from support.commands import SMALL, alive, result, wait_for
 
+SECRET = "only for tests"
 ENDLESS = ("Trainer.train_steps = 10000000", "Trainer.checkpoint_steps = 50")
 
 
@@ -27,6 +28,10 @@ def trainer(backend, *bindings, model_dir="run", **flags):
 
 def saved_steps(folder):
     return sorted(int(path.name) for path in folder.glob("checkpoints/*") if path.name.isdecimal())
+
+
+def frozen(started):
+    return [child for child in alive(started.children()) if child.status() == "stopped"]
 
 
 class Started(psutil.Popen):
@@ -52,7 +57,8 @@ class Site:
     """Each name is a host in a network namespace, or with `loopback` only a folder.
 
     As on Debian, a host's own name means 127.0.1.1 to it. Without `short_names`, hosts know each
-    other by their full names only, as Kubernetes' pods do.
+    other by their full names only, as Kubernetes' pods do. All have `SECRET`, and none has
+    another's configuration folder.
     """
 
     def __init__(self, folder, names, loopback=False, short_names=True):
@@ -85,7 +91,8 @@ class Site:
     def start(self, index, command, **environment):
         entrance = [] if self.loopback else [self.root / f"enter-{self.names[index]}"]
         log = self.root / f"output-{len(self._started)}.txt"
-        environment = os.environ | {name: str(value) for name, value in environment.items()}
+        own = {"NEURST_LIKE_SECRET": SECRET, "XDG_CONFIG_HOME": self._config_folder(index)}
+        environment = os.environ | {name: str(value) for name, value in (own | environment).items()}
         environment["TMPDIR"] = self._temporary
         started = Started([*entrance, *command], log, cwd=self.folders[index], env=environment)
         self._started.append(started)
@@ -126,6 +133,9 @@ class Site:
 
         return wait_for(met, seconds=240)
 
+    def _config_folder(self, index):
+        return self.root / f"config-{self.names[index]}"
+
     def _write_entrance(self, index):
         name, lines = self.names[index], ["127.0.0.1 localhost"]
         for other, host in zip(self.names, self.hosts, strict=True):
@@ -136,6 +146,7 @@ class Site:
         hosts_file.write_text("\n".join(lines) + "\n")
         inside = (
             f"hostname {name.partition('.')[0]} && export HOSTNAME=$(hostname) && "
+            f"export XDG_CONFIG_HOME={shlex.quote(str(self._config_folder(index)))} && "
             f"mount --bind {shlex.quote(str(hosts_file))} /etc/hosts && "
             f'cd {shlex.quote(str(self.folders[index]))} && exec "$@"'
         )

@@ -5,17 +5,13 @@ import re
 from pathlib import Path
 
 import pytest
-from cluster.sites import ENDLESS, saved_steps, trainer
+from cluster.sites import ENDLESS, frozen, saved_steps, trainer
 
 from support import namespaces
 from support.commands import alive, fault, result, wait_for
 from support.groups import MULTI_PROCESS
 
 slow = pytest.mark.cluster
-
-
-def frozen(started):
-    return [child for child in alive(started.children()) if child.status() == "stopped"]
 
 
 @pytest.mark.cluster

@@ -126,7 +126,7 @@ def test_callers_that_are_not_of_the_job_are_turned_away_and_the_chief_waits_on(
     chief = machine.start(0, trainer(BACKEND, host_index=0, **flags))
     done = cli("train", *trainer("horovod", host_index=1, **flags)[3:])
     assert done.status == 2
-    assert f"its --backend is horovod, and the chief's is {BACKEND}" in done.err
+    assert f"its --backend is horovod, and the job's is {BACKEND}" in done.err
 
     hello = json.dumps({"event": "hello", "terms": 1, "role": 2, "index": 3, "offer": 4})
     for noise in ("GET /health HTTP/1.1\r\n\r\n", "[]\n", f"{hello}\n"):

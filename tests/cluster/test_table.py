@@ -13,6 +13,7 @@ from support.groups import MULTI_PROCESS
 from support.namespaces import require, require_tool
 
 HOROVODRUN = Path(sys.executable).with_name("horovodrun")
+NO_SECRET = {"NEURST_LIKE_SECRET": ""}
 slow = pytest.mark.cluster
 backends = pytest.mark.parametrize("backend", [pytest.param(b, marks=slow) for b in MULTI_PROCESS])
 
@@ -51,7 +52,7 @@ def test_the_hosts_that_are_there_say_whom_they_wait_for(early_host):
 def test_horovodrun(site, reference, backend):
     machine = site("a", loopback=True)
     command = [HOROVODRUN, "--gloo", "-np", 2, "--network-interface", "lo", *trainer(backend)]
-    assert machine.trained([machine.start(0, command)], replicas=2) == reference
+    assert machine.trained([machine.start(0, command, **NO_SECRET)], replicas=2) == reference
 
 
 @backends
@@ -65,7 +66,7 @@ def test_mpi_from_a_machine_that_runs_no_rank(site, reference, launcher, backend
     else:
         start = mpich("-launcher", "rsh", "-launcher-exec", shell, "-hosts", names)
     in_own_folder = ["sh", "-c", 'cd "../$(hostname)" && exec "$@"', "sh"]
-    started = hosts.start(0, [*start, "-n", 2, *in_own_folder, *trainer(backend)])
+    started = hosts.start(0, [*start, "-n", 2, *in_own_folder, *trainer(backend)], **NO_SECRET)
     assert hosts.trained([started], replicas=2, chief=1) == reference
 
 
@@ -77,7 +78,9 @@ def test_on_one_machine_a_worker_can_still_start_mpi(site, reference, launcher, 
         f"import atexit, ctypes\nmpi = ctypes.CDLL('lib{library}', ctypes.RTLD_GLOBAL)\n"
         "print('MPI_Init gave', mpi.MPI_Init(None, None))\natexit.register(mpi.MPI_Finalize)\n"
     )
-    started = machine.start(0, [*launcher("-n", 2), *trainer("horovod", "import with_mpi")])
+    started = machine.start(
+        0, [*launcher("-n", 2), *trainer("horovod", "import with_mpi")], **NO_SECRET
+    )
     assert machine.trained([started], replicas=2) == reference
     assert "MPI_Init gave 0" in (machine.folders[0] / "run/logs/rank-1.log").read_text()
 
@@ -105,7 +108,9 @@ def test_open_mpi_5_with_hosts_whose_own_names_the_others_do_not_know(site, refe
     start = [mpirun, "--allow-run-as-root", "--bind-to", "none", "-H", ",".join(names[1:])]
     start += ["--prtemca", "plm_ssh_agent", hosts.remote_shell(), "-n", 2]
     in_own_folder = ["sh", "-c", 'cd "../$(hostname).job" && exec "$@"', "sh"]
-    started = hosts.start(0, [*start, *in_own_folder, *trainer("horovod", join_timeout=120)])
+    started = hosts.start(
+        0, [*start, *in_own_folder, *trainer("horovod", join_timeout=120)], **NO_SECRET
+    )
     assert hosts.trained([started], replicas=2, chief=1) == reference
 
 

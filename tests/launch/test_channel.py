@@ -1,12 +1,13 @@
 import concurrent.futures
 import contextlib
+import hashlib
 import json
 import socket
 
 import pytest
 
 from neurst_like.launch.channel import Channel, wait_for_any
-from neurst_like.launch.listener import PROTOCOL, Listener, connect
+from neurst_like.launch.listener import PROTOCOL, Listener, WrongKey, connect
 
 
 @pytest.fixture
@@ -57,10 +58,10 @@ def test_what_is_not_a_message_closes_the_channel(ends, noise):
 
 
 def test_only_a_caller_with_the_key_is_heard(thread):
-    heard = []
+    heard, turned_away = [], []
 
-    def call(key):
-        with contextlib.closing(connect(*listener.address, key, 60)) as channel:
+    def call(key, job="the job"):
+        with contextlib.closing(connect(*listener.address, key, 60, job)) as channel:
             channel.send("hello", key=key)
             return channel.wait(60)
 
@@ -75,19 +76,24 @@ def test_only_a_caller_with_the_key_is_heard(thread):
             listener.poll()
         return called.result()
 
-    listener = Listener(socket.create_server(("127.0.0.1", 0)), "the key", admit)
+    server = socket.create_server(("127.0.0.1", 0))
+    listener = Listener(server, "the key", admit, "the job", turned_away.append)
     with contextlib.closing(listener), socket.create_connection(listener.address):  # It is silent.
         with pytest.raises(OSError, match="another job or program has the port"):
+            answer(thread.submit(call, "the key", "another job"))
+        with pytest.raises(WrongKey):
             answer(thread.submit(call, "another key"))
         assert answer(thread.submit(call, "the key")) == {"event": "welcome"}
     assert heard == [{"event": "hello", "key": "the key"}]
+    assert turned_away == ["127.0.0.1"]
 
 
 def test_a_listener_without_the_key_is_not_trusted(thread):
     with socket.create_server(("127.0.0.1", 0)) as server:
         called = thread.submit(connect, *server.getsockname(), "the key", 60)
         with server.accept()[0] as caller:
-            for message in ({"protocol": PROTOCOL, "challenge": "1"}, {"proof": "0"}):
+            job = hashlib.sha256(b"").hexdigest()
+            for message in ({"protocol": PROTOCOL, "job": job, "challenge": "1"}, {"proof": "0"}):
                 caller.sendall(json.dumps({"event": "any", **message}).encode() + b"\n")
             with pytest.raises(OSError, match="another job or program has the port"):
                 called.result()

@@ -5,6 +5,7 @@ from unittest import mock
 
 import keras
 import numpy as np
+import psutil
 import tensorflow as tf
 
 from neurst_like import ConfigError, TrainingError
@@ -261,3 +262,9 @@ def own_train_step(backend, folder):
         return listed(model.w.numpy())
 
     return {"held": fit(True), "hidden": fit(False)}
+
+
+@case(2, only=MULTI_PROCESS)
+def listening(backend, folder):
+    sockets = psutil.Process().net_connections("tcp")
+    return [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]

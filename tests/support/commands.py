@@ -90,5 +90,5 @@ def job_processes():
     fork_server = ForkServer.shared._process
     children = psutil.Process().children(recursive=True)
     ours = [child for child in children if not fork_server or child.pid != fork_server.pid]
-    marks = ("neurst_like.launch.worker", "byteps_host")
+    marks = ("neurst_like.launch.worker", "neurst_like.backends.byteps_service")
     return alive(ours, lambda child: any(mark in child.cmdline() for mark in marks))

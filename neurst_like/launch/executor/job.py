@@ -78,7 +78,8 @@ class ExecutorJob:
             def pool(self) -> Pool:
                 return pool
 
-        arguments = [located(worker.__file__), located(str(script.parent))]
+        # Relative, since the hosts must have the same arguments wherever each puts its copy.
+        arguments = [located(worker.__file__), os.path.relpath(script.parent)]
         work = Work(Prepared(**dataclasses.asdict(request)), "run", arguments, project)
         key, server = secrets.token_hex(), socket.create_server((pool.address, 0))
         with contextlib.closing(Listener(server, key, self._admit)) as listener:

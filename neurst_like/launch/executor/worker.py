@@ -16,7 +16,8 @@ _CONNECT_SECONDS = 60.0
 def main(script_folder: str) -> None:
     from ray import cloudpickle
 
-    sys.path[:1] = [script_folder, os.getcwd()]  # Where the functions' own modules are.
+    # Where the functions' own modules are.
+    sys.path[:1] = [os.path.abspath(script_folder), os.getcwd()]
     host, port, key = json.loads(os.environ.pop(VARIABLE))
     channel = connect(host, port, key, _CONNECT_SECONDS)
     channel.send("hello", rank=registry.get_backend().topology.rank)

@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from neurst_like.api.observer import Observer
-from neurst_like.cluster import directory
 from neurst_like.cluster.membership import WORKER
 from neurst_like.errors import (
     EXIT_FAILED,
-    ConfigError,
     Crash,
     Interrupted,
     Stopped,
@@ -22,15 +20,16 @@ from neurst_like.errors import (
     error_of,
 )
 from neurst_like.launch.channel import POLL_SECONDS, Channel, Message, wait_for_any
-from neurst_like.launch.hosts import plan
-from neurst_like.launch.hosts.joining import HostLost, JoinTimeout, job_settings
+from neurst_like.launch.hosts import joining, plan
+from neurst_like.launch.hosts.directory import Directory
+from neurst_like.launch.hosts.joining import HostLost, JoinTimeout
 from neurst_like.launch.job import Job
-from neurst_like.launch.listener import connect
 from neurst_like.launch.local.fork_server import ForkServer
 from neurst_like.launch.local.processes import LocalProcesses
 from neurst_like.launch.signals import StopRequests
 
 _RELAYED = ("heartbeat", "signal", "done", "failed", "warning", "ended")
+_CHIEF = "The chief"
 _ANSWER_SECONDS = 5.0
 _RETRY_SECONDS = 0.2
 _LOG_CHUNK = 1 << 16
@@ -42,12 +41,12 @@ def run_member(
     """Takes part in each attempt, and returns the results of this host's workers."""
     if job.cluster.role == WORKER:
         fork_server.start()
-    logs = _Logs()
+    logs, directory = _Logs(), Directory(job)
     restarts = 0
-    with directory.served(job.cluster), contextlib.closing(logs):
+    with contextlib.closing(logs), directory.served(observer.warn):
         while True:
             try:
-                with _joined(job, JoinTimeout(job, observer, stops)) as channel:
+                with _joined(job, directory, JoinTimeout(job, observer, stops)) as channel:
                     attempt = _MemberAttempt(job, stops, channel, logs)
                     outcome = attempt.run(fork_server)
             except HostLost as lost:
@@ -69,18 +68,18 @@ def run_member(
 
 
 @contextlib.contextmanager
-def _joined(job: Job, timeout: JoinTimeout) -> Iterator[Channel]:
+def _joined(job: Job, directory: Directory, timeout: JoinTimeout) -> Iterator[Channel]:
     """Calls the chief until it admits this launcher, and yields the channel to it."""
-    chief = job.cluster.title(0)
+    chief, name = job.cluster.title(0), job.cluster.job
     while True:
         try:
-            host, ports = directory.find_chief(job.cluster)
+            key, (host, ports) = directory.secret, directory.find_chief()
         except OSError as error:
             ports, detail = (), str(error)
         for port in ports:
             with contextlib.ExitStack() as stack:
                 try:
-                    channel = connect(host, port, job.cluster.job, _ANSWER_SECONDS)
+                    channel = joining.call(_CHIEF, host, port, key, name, _ANSWER_SECONDS)
                     stack.callback(channel.close)
                     offer = stack.enter_context(plan.offered(job, channel.own_address))
                     _ask_to_join(job, channel, offer)
@@ -99,17 +98,12 @@ def _ask_to_join(job: Job, channel: Channel, offer: plan.Offer) -> None:
     """Raises `OSError` if it is worth asking again."""
     channel.send(
         "hello",
-        settings=job_settings(job),
+        terms=joining.terms(job),
         role=job.cluster.role,
         index=job.cluster.index,
         offer=dataclasses.asdict(offer),
     )
-    answer = channel.wait(_ANSWER_SECONDS)
-    if answer["event"] == "refusal":
-        raise ConfigError(
-            f"The chief turned this process away: {answer['reason']}. Every host must run the "
-            "same command with an index of its own, and every job needs its own coordinator."
-        )
+    answer = joining.answer_of(_CHIEF, channel, _ANSWER_SECONDS)
     if answer["event"] != "welcome":
         raise OSError(answer.get("reason"))
 

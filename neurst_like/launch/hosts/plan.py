@@ -27,6 +27,7 @@ class Offer:
         cpus: Equal for processes that run on the same CPUs of one machine.
         gpus: Equal for processes that see the same GPUs of one machine.
         boot_id: The kernel's, which tells apart machines that have the same host name.
+        sources: The other addresses that its packets may come from.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Offer:
     cpus: int
     gpus: int
     boot_id: str = ""
+    sources: Sequence[str] = ()
 
     @property
     def workers(self) -> int:
@@ -84,6 +86,7 @@ def offered(job: Job, route: str, dropped: int = 0) -> Iterator[Offer]:
             cpus=_digest(name, boot_id, placement.given_cpus()),
             gpus=_digest(name, boot_id, usable, os.environ.get("CUDA_VISIBLE_DEVICES")),
             boot_id=boot_id,
+            sources=() if cluster.alone else [route, *network.interface_addresses().values()],
         )
 
 
@@ -98,6 +101,7 @@ def part(job: Job, offers: Sequence[Offer], place: int, restarts: int) -> HostPl
     first_local, local_processes = _among(offers, place, lambda offer: (offer.name, offer.boot_id))
     first_gpu, sharing_gpus = _among(offers, place, lambda offer: offer.gpus)
     replicas = processes if engine.multi_process else job.replicas
+    sources = {address for offer in offers for address in (offer.address, *offer.sources)}
     common = Topology(
         processes=processes,
         replicas=replicas,
@@ -107,6 +111,7 @@ def part(job: Job, offers: Sequence[Offer], place: int, restarts: int) -> HostPl
         launcher=cluster.launcher,
         servers=tuple(h for h, role in zip(hosts, cluster.roles, strict=True) if role == SERVER),
         restarts=restarts,
+        admitted=tuple(sorted(a for a in sources if a and not network.is_loopback(a))),
     )
     workers = [
         (

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from neurst_like.api.observer import Observer
-from neurst_like.cluster import directory, network
+from neurst_like.cluster import network
 from neurst_like.cluster.membership import WORKER
 from neurst_like.cluster.topology import LOOPBACK
 from neurst_like.errors import TrainingError
 from neurst_like.launch.channel import POLL_SECONDS, Channel, Message, wait_for_any
-from neurst_like.launch.hosts.joining import JoinTimeout, job_settings, listed
+from neurst_like.launch.hosts.directory import Directory
+from neurst_like.launch.hosts.joining import JoinTimeout, Refusals, difference, listed, terms
 from neurst_like.launch.hosts.plan import ABSENT, Offer
 from neurst_like.launch.job import Job
 from neurst_like.launch.listener import HELLO_SECONDS, Listener
@@ -46,19 +47,21 @@ class Rendezvous:
         self.members: dict[int, Member] = {}
         self.returned: str | None = None
         self._job = job
-        self._settings = {} if job.cluster.alone else job_settings(job)
-        self._observer = observer
+        self._directory = Directory(job)
+        self._terms: dict[str, Any] = {}
         self._listener: Listener | None = None
         self._running = False
-        self._refusals: list[str] = []
+        self._refusals = Refusals(observer.warn)
 
     def gather(self, timeout: JoinTimeout) -> None:
         """Returns once every process of the job has a channel to this one, or else enough have."""
         cluster = self._job.cluster
+        self._terms = {} if cluster.alone else terms(self._job)
         while not self._listener and not cluster.alone:
             try:
+                key, server = self._directory.secret, self._directory.listen_as_chief()
                 self._listener = Listener(
-                    directory.listen_as_chief(cluster), cluster.job, self._admit
+                    server, key, self._admit, cluster.job, self._refusals.wrong_secret
                 )
             except OSError as error:
                 timeout.check("the other processes", str(error))
@@ -69,13 +72,17 @@ class Rendezvous:
                 break
             host, port = self._listener.address
             address = f"{cluster.coordinator or host}:{port}"
-            detail = "; ".join([f"the coordinator is at {address}", *self._refusals[-1:]])
+            detail = "; ".join(
+                filter(None, [f"the coordinator is at {address}", self._refusals.last])
+            )
             timeout.check(listed([cluster.title(place) for place in missing]), detail)
             wait_for_any(self.sockets())
             self.receive()
             for place, member in list(self.members.items()):
                 if member.channel.closed or member.channel.silence > HELLO_SECONDS:
                     self.members.pop(place).channel.close()
+        if self._listener:
+            self._directory.withdraw_secret()
         self._running, self.returned = True, None
 
     def route(self) -> str:
@@ -157,11 +164,13 @@ class Rendezvous:
 
     def _admit(self, caller: Channel, hello: Message) -> bool:
         cluster, offer = self._job.cluster, Offer(**hello["offer"])
-        role, index, theirs = hello["role"], hello["index"], hello["settings"]
-        for name, ours in self._settings.items():
-            if theirs[name] != ours:
-                reason = f"its {name} is {theirs[name]}, and the chief's is {ours}"
-                return self._refuse(caller, offer, reason)
+        # Address translation may hide a host's own addresses from the others.
+        offer = dataclasses.replace(offer, sources=[*offer.sources, caller.peer_address])
+        role, index = hello["role"], hello["index"]
+        if difference(self._terms, hello["terms"]):
+            self._terms = terms(self._job)  # Files that the hosts share may have been edited since.
+        if reason := difference(self._terms, hello["terms"]):
+            return self._refusals.send(caller, offer.label, reason)
         places = [place for place, has in enumerate(cluster.roles) if place and has == role]
         places = [places[places.index(index)]] if role == WORKER else places
         free = [place for place in places if place not in self.members]
@@ -170,7 +179,7 @@ class Rendezvous:
             if self._running:  # It may replace that host, and a restart will then admit it.
                 caller.send("later", reason=reason)
                 return False
-            return self._refuse(caller, offer, reason)
+            return self._refusals.send(caller, offer.label, reason)
         if self._running:
             self.returned = cluster.title(free[0], offer.label)
             caller.send("later", reason="the job is running without this host")
@@ -178,14 +187,6 @@ class Rendezvous:
         self.members[free[0]] = Member(cluster.title(free[0], offer.label), caller, offer)
         caller.send("welcome")
         return True
-
-    def _refuse(self, caller: Channel, offer: Offer, reason: str) -> bool:
-        caller.send("refusal", reason=reason)
-        refusal = f"a process on {offer.label} was turned away: {reason}"
-        if refusal not in self._refusals:
-            self._refusals.append(refusal)
-            self._observer.warn(f"A{refusal[1:]}.")
-        return False
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from neurst_like.cluster import secret
 from neurst_like.cluster.ports import reserved_addresses
 from neurst_like.errors import TrainingError
 from neurst_like.launch.channel import Channel, wait_for_any
@@ -60,14 +61,15 @@ def serve(driver: tuple[str, int], key: str, index: int, gpus: str) -> None:
         channel.keep_alive()
         node = f"{socket.gethostname()}, {channel.own_address}"
         channel.send("hello", index=index, node=node, coordinator=coordinator, version=version())
-        status, message = _run_command(channel, Path(scratch).resolve(), index == 0, gpus)
+        variables = {"CUDA_VISIBLE_DEVICES": gpus, secret.VARIABLE: key}
+        status, message = _run_command(channel, Path(scratch).resolve(), index == 0, variables)
         channel.send("exit", status=status, error=message)
         while True:  # Stay, so that the driver can tell a failed command from a lost node.
             channel.wait()
 
 
 def _run_command(
-    channel: Channel, scratch: Path, chief: bool, gpus: str
+    channel: Channel, scratch: Path, chief: bool, variables: dict[str, str]
 ) -> tuple[int | None, str | None]:
     """Returns the exit status, None if the driver killed it, and the error that it reported."""
     folder = scratch / "model_dir"
@@ -90,7 +92,7 @@ def _run_command(
     output = _Output(scratch, {str(folder): start["model_dir"], str(scratch / "project"): ""})
     arguments = [a.replace(ROOT, root).replace(MODEL_DIR, str(folder)) for a in start["arguments"]]
     copied = time.monotonic()
-    with _child(arguments, cwd, gpus, output) as child:
+    with _child(arguments, cwd, variables, output) as child:
         while (status := child.poll()) is None:
             wait_for_any([channel])
             events = [message["event"] for message in channel.receive()]
@@ -145,7 +147,7 @@ class _Output:
 
 @contextlib.contextmanager
 def _child(
-    arguments: list[str], cwd: Path, gpus: str, output: _Output
+    arguments: list[str], cwd: Path, variables: dict[str, str], output: _Output
 ) -> Iterator[subprocess.Popen[bytes]]:
     parent, folder = os.getpid(), output.folder
 
@@ -157,7 +159,7 @@ def _child(
         child = subprocess.Popen(
             [sys.executable, "-u", "-m", "neurst_like", *arguments],
             cwd=cwd,
-            env={**os.environ, "CUDA_VISIBLE_DEVICES": gpus, ERROR_FILE: str(folder / "error")},
+            env={**os.environ, **variables, ERROR_FILE: str(folder / "error")},
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,

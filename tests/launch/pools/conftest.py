@@ -88,6 +88,8 @@ class Site:
     def start(self, host, *command, cwd=None, **variables):
         environment = {
             **os.environ,
+            "NEURST_LIKE_SECRET": "",  # The driver gives the hosts one.
+            "XDG_CONFIG_HOME": str(self.folder / f"config-{len(self.started)}"),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_TMPDIR": str(self.scratch),  # Short, since it holds Unix sockets.
             "TMPDIR": str(self.scratch),
