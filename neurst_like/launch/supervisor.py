@@ -24,6 +24,7 @@ from neurst_like.launch.local.xla_cache import with_xla_cache
 from neurst_like.launch.restarts import Resized, Restarts
 from neurst_like.launch.signals import StopRequests
 from neurst_like.launch.watchdog import LONGEST_TICK, Watchdog
+from neurst_like.redaction import redact_file
 
 LAUNCHED_AT = "NEURST_LIKE_LAUNCHED_AT"
 """A variable that only the workers of the chief's launcher have: when that started."""
@@ -53,6 +54,10 @@ def launch(job: Job, observer: Observer) -> list[Any]:
             return run(cached, observer, stops, fork_server)
         finally:
             fork_server.release()
+            # Native code writes past a worker's own masking. Only the chief's host keeps logs.
+            for log in job.log_dir.glob("rank-*.log") if job.cluster.is_chief else ():
+                with contextlib.suppress(OSError):
+                    redact_file(log)
 
 
 def _run_chief(

@@ -12,13 +12,18 @@ import traceback
 from typing import Any, NoReturn
 
 from neurst_like.backends import driver, registry
+from neurst_like.cluster import secret
 from neurst_like.errors import EXIT_FAILED, TrainingError
 from neurst_like.launch.local import debugger, fork_server, placement
 from neurst_like.launch.local.observer import ChiefStdout, WorkerObserver
 from neurst_like.launch.supervisor import LAUNCHED_AT
+from neurst_like.redaction import redact_stream, remember
 
 
 def main(request: dict[str, Any], descriptor: int, *terminal: int) -> NoReturn:
+    remember([secret.from_variable()])  # A script may print its environment.
+    for stream in (sys.stdout, sys.stderr):
+        redact_stream(stream)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # Sent on a stall, to put every stack in the log.
     if request["cpus"]:

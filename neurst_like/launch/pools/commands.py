@@ -9,6 +9,7 @@ from typing import Any
 
 from neurst_like.checkpoints import lock, store
 from neurst_like.config import files as gin_files
+from neurst_like.config import trust
 from neurst_like.console import Console
 from neurst_like.errors import ConfigError, require_positive
 from neurst_like.launch.job import JOIN_TIMEOUT, STALL_TIMEOUT
@@ -72,6 +73,7 @@ def train(request: Request, files: list[str], params: list[str], model_dir: str)
         working_folder(model_dir, keep, console.warn) as folder,
         lock.locked(folder),
     ):
+        trust.record(model_dir, config)
         exact = config.value("Trainer.exact") is True
         run = RunFolder(folder, model_dir, keep)
         try:
