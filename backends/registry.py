@@ -23,16 +23,22 @@ REFERENCE = "single"
 _BUILT_IN = {
     REFERENCE: Engine("neurst_like.backends.single:Single", multi_process=False, max_replicas=1),
     "horovod": Engine(
-        "neurst_like.backends.horovod:Horovod", problem=lambda: builds.problem("horovod")
+        "neurst_like.backends.horovod:Horovod",
+        problem=lambda: builds.problem("horovod"),
+        variables=("HOROVOD_CONTROLLER", "HOROVOD_DYNAMIC_PROCESS_SETS"),
     ),
     "byteps": Engine(
         "neurst_like.backends.byteps:BytePS",
         services=byteps_processes.services,
         server=byteps_processes.server,
         problem=lambda: builds.problem("byteps"),
+        variables=("BYTEPS_PARTITION_BYTES", "BYTEPS_KEY_HASH_FN"),
     ),
     "mirrored": Engine("neurst_like.backends.mirrored:Mirrored", multi_process=False),
-    "multi_worker_mirrored": Engine("neurst_like.backends.multi_worker:MultiWorkerMirrored"),
+    "multi_worker_mirrored": Engine(
+        "neurst_like.backends.multi_worker:MultiWorkerMirrored",
+        variables=("NEURST_LIKE_COLLECTIVES",),
+    ),
 }
 
 

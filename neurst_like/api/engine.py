@@ -29,6 +29,7 @@ class Engine:
         services: The processes to start at an address, given its first worker's topology.
         problem: Why the engine can't run here and how to mend that, or None if it can.
         server: The process to start on one of `Topology.servers`, given that machine's address.
+        variables: The environment variables that must be alike on all of a job's hosts.
     """
 
     adapter: str
@@ -37,3 +38,4 @@ class Engine:
     services: Callable[[Topology], Sequence[Service]] = lambda topology: ()
     problem: Callable[[], str | None] = lambda: None
     server: Callable[[Topology, str], Service] | None = None
+    variables: Sequence[str] = ()

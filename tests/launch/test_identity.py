@@ -74,3 +74,12 @@ def test_a_scripts_text_and_arguments_count(terms_in):
     assert "its script differs" in difference(ours, terms_in(SCRIPT, {"script.py": "import os"}))
     other = functools.partial(identity.of_script, "script.py", False, ["--rate=2"])
     assert "arguments for the script differs" in difference(ours, terms_in(other))
+
+
+def test_a_variable_that_decides_how_the_engine_cuts_a_sum_must_be_alike(monkeypatch):
+    job = Job("byteps", 2, "a:b", Path())
+    monkeypatch.delenv("BYTEPS_PARTITION_BYTES", raising=False)
+    ours = terms(job)
+    monkeypatch.setenv("BYTEPS_PARTITION_BYTES", "4096")
+    found = difference(ours, terms(job))
+    assert found == "its BYTEPS_PARTITION_BYTES is 4096, and the job's is not set"

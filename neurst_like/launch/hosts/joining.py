@@ -1,11 +1,13 @@
 """What the chief and the other hosts both need while they wait for each other."""
 
 import importlib.metadata
+import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 from neurst_like.api.observer import Observer
+from neurst_like.backends import registry
 from neurst_like.cluster import secret
 from neurst_like.errors import ConfigError, Crash, Interrupted, TrainingError
 from neurst_like.launch.channel import Channel, Message
@@ -34,6 +36,8 @@ def terms(job: Job) -> dict[str, Any]:
         "--replicas": job.replicas,
         "--min_replicas": job.min_replicas,
     }
+    for name in registry.describe(job.backend).variables:
+        flags[name] = os.environ.get(name) or "not set"
     return {"flags": flags, **job.identity()._asdict()}
 
 
