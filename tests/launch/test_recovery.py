@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.commands import job_processes, metrics, result, start, train
+from support.commands import job_processes, metrics, result, saved_steps, start, train
 
 pytestmark = pytest.mark.cluster
 
@@ -37,6 +37,32 @@ def test_a_death_in_a_call_of_many_steps_or_before_a_validation_costs_no_step(
     assert 0 < result(tmp_path)["timing"]["goodput"] < 1
     assert not job_processes()
     assert not list(tmp_path.rglob(".partial-*"))
+
+
+def spoiled(cli, folder, spoils, dies):
+    bindings = [
+        "import support.deaths",
+        "Trainer.callbacks = [@SpoilsAndDies()]",
+        f"SpoilsAndDies.spoils = {spoils}",
+        f"SpoilsAndDies.dies = {dies}",
+        "Trainer.checkpoint_steps = 100",
+    ]
+    return cli(*train(folder, *bindings, backend="horovod", replicas=2, max_restarts=1))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_drift_on_any_rank_ends_the_job_before_a_survivor_can_save_it(cli, tmp_path, rank):
+    done = spoiled(cli, tmp_path, spoils=(rank, 5), dies=(0, 6))
+    assert done.status == 1
+    assert "the replicas' weights have drifted apart" in done.err
+    assert saved_steps(tmp_path) == []
+
+
+def test_a_survivor_that_could_not_be_compared_is_not_saved_and_says_so(cli, tmp_path, unbroken):
+    done = spoiled(cli, tmp_path, spoils=(1, 5), dies=(0, 5))
+    assert done.status == 0, done.err
+    assert "could not be saved. A callback had changed the weights" in done.out + done.err
+    assert result(tmp_path)["weights_sha256"] == unbroken[0]
 
 
 def test_a_survivor_is_not_taken_for_silent_after_the_whole_job_was_suspended(tmp_path):

@@ -34,6 +34,23 @@ def _die_if(fatal):
 
 
 @gin.configurable
+class SpoilsAndDies(keras.callbacks.Callback):
+    """In the first start, one (rank, step) changes a weight, and another then kills its process."""
+
+    def __init__(self, spoils, dies):
+        super().__init__()
+        self.spoils, self.dies = spoils, dies
+
+    def on_train_batch_end(self, batch, logs=None):
+        backend = get_backend()
+        if not backend.topology.restarts:
+            here = (backend.rank, int(self.model.optimizer.iterations))
+            if here == self.spoils:
+                self.model.weights[0].assign(self.model.weights[0] + 100)
+            _die_if(here == self.dies)
+
+
+@gin.configurable
 class DiesAtOnce(keras.callbacks.Callback):
     """Kills rank 1, if there is one, as soon as it has read the config."""
 

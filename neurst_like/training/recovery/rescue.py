@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
+from neurst_like.errors import TrainingError
 from neurst_like.step.hooks import StepHook
 
 Save = Callable[[], int | None]
@@ -17,6 +18,7 @@ Save = Callable[[], int | None]
 
 _PATIENCE_SECONDS = 5.0
 _RETRY_SECONDS = 0.05
+_MID_STEP = "The workers that are left were in the middle of a step or a callback."
 # They change no variable, and a checkpoint needs none of their attributes.
 _ONLY_WATCH = (
     keras.callbacks.CSVLogger,
@@ -39,8 +41,8 @@ class Rescue:
 
     current: ClassVar["Rescue | None"] = None
 
-    def __init__(self, report: Callable[[int | None], None]) -> None:
-        """`report` is told which step was saved, or that none could be."""
+    def __init__(self, report: Callable[[int | None, str], None]) -> None:
+        """`report` is told which step was saved, or else None and what went wrong, if anything."""
         self.training = False
         self._report = report
         self._save: Save | None = None
@@ -66,7 +68,7 @@ class Rescue:
             if self._tried():
                 return
             time.sleep(_RETRY_SECONDS)
-        self._report(None)
+        self._report(None, _MID_STEP if self.training else "")
 
     def _tried(self) -> bool:
         """Returns whether there is no use in trying again."""
@@ -74,10 +76,12 @@ class Rescue:
             try:
                 if not self._save or (step := self._save()) is None:
                     return False
-            except Exception:  # For the log. The job's own failure is what the user must be shown.
-                traceback.print_exc()
-                step = None
-            self._report(step)
+            except Exception as error:  # Not raised, or it would hide the job's own failure.
+                self._report(None, str(error) if isinstance(error, TrainingError) else repr(error))
+                with contextlib.suppress(OSError):  # The log may be on the disk that is full.
+                    traceback.print_exc()
+            else:
+                self._report(step, "")
             return True
 
 
@@ -93,9 +97,19 @@ def with_state(callbacks: Sequence[keras.callbacks.Callback]) -> list[Any]:
 
 def act_before_steps(callbacks: Sequence[keras.callbacks.Callback]) -> bool:
     """Whether any has acted by the time a step runs, and so would act twice after a resume."""
+    return _have_any(with_state(callbacks), "on_train_batch_begin", "on_batch_begin")
+
+
+def act_between_steps(callbacks: Sequence[keras.callbacks.Callback]) -> bool:
+    """Whether any has a batch hook, in which it may change a weight."""
+    others = [c for c in with_state(callbacks) if type(c) is not keras.callbacks.ModelCheckpoint]
+    return act_before_steps(others) or _have_any(others, "on_train_batch_end", "on_batch_end")
+
+
+def _have_any(callbacks: Sequence[keras.callbacks.Callback], *hooks: str) -> bool:
     return any(
         getattr(getattr(callback, hook), "__func__", None)
         is not getattr(keras.callbacks.Callback, hook)
-        for callback in with_state(callbacks)
-        for hook in ("on_train_batch_begin", "on_batch_begin")
+        for callback in callbacks
+        for hook in hooks
     )

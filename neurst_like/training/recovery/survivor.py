@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -10,9 +11,11 @@ import numpy as np
 
 from neurst_like.checkpoints.manager import CheckpointManager
 from neurst_like.checkpoints.store import Store
+from neurst_like.errors import TrainingError
 from neurst_like.training.callbacks import Callbacks, writes_files
 from neurst_like.training.programs import Programs
 from neurst_like.training.recovery import rescue
+from neurst_like.training.recovery.comparison import Comparison
 from neurst_like.training.recovery.rescue import Rescue
 
 
@@ -40,15 +43,25 @@ class Survivor:
             return Survivor()
         store = checkpoints.chiefs_store()
         own = rescue.with_state(callbacks.hooks.callbacks)
-        only_on_chief = backend.broadcast_object(any(map(writes_files, own)))
+        only_on_chief = backend.peers.broadcast_object(any(map(writes_files, own)))
         is_whole = (
             not checkpoints.variables.sharded
             and rescue.keep_no_state(programs.current.hooks)
             and (backend.is_chief or not only_on_chief)
         )
-        if not (Rescue.current and store and is_whole):
+        saves = bool(Rescue.current and store and is_whole)
+        everyone = backend.peers.all_gather_object((saves, rescue.act_between_steps(own)))
+        any_saves, any_acts = map(any, zip(*everyone, strict=True))
+        if not any_saves:
             return Survivor()
-        return _Saving(Rescue.current, checkpoints, store, programs, callbacks, state)
+        comparison = Comparison(checkpoints.variables, backend, callbacks.train_interval, any_acts)
+        if not (saves and Rescue.current and store):
+            return _Comparing(comparison)
+        return _Saving(comparison, Rescue.current, checkpoints, store, programs, callbacks, state)
+
+    def compare_if_due(self, step: int) -> list[int]:
+        """A collective, before a call of the step. Returns any limit on the steps of that call."""
+        return []
 
     def training(self) -> AbstractContextManager[None]:
         """Wraps all the others."""
@@ -68,7 +81,24 @@ class Survivor:
 
 
 @dataclasses.dataclass
-class _Saving(Survivor):
+class _Comparing(Survivor):
+    """For a process that can't save, in a job in which another can."""
+
+    _comparison: Comparison
+
+    def compare_if_due(self, step: int) -> list[int]:
+        if self._comparison.is_due(step):
+            with self.idle():
+                self._comparison.compare(step)
+        return self._comparison.steps_until_due(step)
+
+    def holding(self) -> AbstractContextManager[None]:
+        self._comparison.make_due()
+        return contextlib.nullcontext()
+
+
+@dataclasses.dataclass
+class _Saving(_Comparing):
     _rescue: Rescue
     _checkpoints: CheckpointManager
     _store: Store
@@ -88,13 +118,14 @@ class _Saving(Survivor):
             self._rescue.training = False
 
     def idle(self) -> AbstractContextManager[None]:
-        return self._rescue.offering(lambda: self._save(*self._read()))
+        return self._rescue.offering(lambda: self._as_it_is()())
 
     def holding(self) -> AbstractContextManager[None]:
-        held = self._read()  # No copy is made, unless the block assigns to a variable.
-        return self._rescue.offering(lambda: self._save(*held))
+        self._comparison.make_due()
+        return self._rescue.offering(self._as_it_is())
 
-    def stepping(self, first_step: int, begin: int) -> AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def stepping(self, first_step: int, begin: int) -> Iterator[None]:
         position = self._programs.current.position
 
         def save() -> int | None:
@@ -106,9 +137,16 @@ class _Saving(Survivor):
             state.arrays["grid"], state.arrays["tallies"][0] = position.running_state()
             return self._save(state, values) if position.index() == index else None
 
-        if self._acts_before_steps or self._callbacks.stop_training:
-            return contextlib.nullcontext()
-        return self._rescue.offering(save)
+        cannot_save = self._acts_before_steps or self._callbacks.stop_training
+        with contextlib.nullcontext() if cannot_save else self._rescue.offering(save):
+            yield
+        self._comparison.note_steps()
+
+    def _as_it_is(self) -> rescue.Save:
+        """Between steps: what saves the present state. It is copied only if it then changes."""
+        if self._comparison.changed_between_steps():
+            return _refuse
+        return functools.partial(self._save, *self._read())
 
     def _read(self, step: int | None = None) -> tuple[LoopState, dict[str, Any]]:
         state = self._state(step)
@@ -118,3 +156,9 @@ class _Saving(Survivor):
     def _save(self, state: LoopState, values: dict[str, Any]) -> int:
         self._checkpoints.save_alone(self._store, state.step, state.facts, values, state.arrays)
         return state.step
+
+
+def _refuse() -> None:
+    raise TrainingError(
+        "A callback had changed the weights, and they could not be compared with the other ranks'."
+    )
