@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -135,13 +136,20 @@ class OneReplicaPerProcess(tf.distribute.StrategyExtended, abc.ABC):
         return input_lib.InputWorkers([(host, [device])]), context
 
 
-class HookedVariable(resource_variable_ops.ResourceVariable):
-    """A variable of one device, whose reads and writes a subclass may change."""
+class HookedVariable(resource_variable_ops.BaseResourceVariable):
+    """A variable of one device, whose reads and writes a subclass may change.
+
+    It is no `ResourceVariable`, because eager ops read those from C++, past any Python method.
+    """
 
     @classmethod
     def adopt(cls, variable: tf.Variable) -> None:
         """Makes `variable` one of these."""
         variable.__class__ = cls
+
+    def hooks_reads(self) -> bool:
+        """Whether a read here and now goes through `on_read`."""
+        return False
 
     def on_read(self, own: tf.Tensor) -> tf.Tensor:
         """What a read gives, when the variable holds `own`."""
@@ -153,7 +161,27 @@ class HookedVariable(resource_variable_ops.ResourceVariable):
 
     def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
         own = super()._read_variable_op(no_copy)
-        return own if _is_local() else self.on_read(own)
+        return self.on_read(own) if self._is_hooked() else own
+
+    def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        if self._is_hooked():
+            return tf.gather(self.value(), indices, name=name)
+        return super().sparse_read(indices, name)
+
+    def gather_nd(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        if self._is_hooked():
+            return tf.gather_nd(self.value(), indices, name=name)
+        return super().gather_nd(indices, name)
+
+    def _lazy_read(self, op: Any) -> Any:
+        """What an assignment returns."""
+        return self if self._is_hooked() else super()._lazy_read(op)
+
+    def __tf_tracing_type__(self, context: Any) -> tf.types.experimental.TraceType:
+        """Keeps a tf.function from reusing a trace for an argument that is read differently."""
+        spec = super().__tf_tracing_type__(context)
+        spec.__class__ = _spec_type(type(self), self.aggregation)
+        return spec
 
     @tf.autograph.experimental.do_not_convert
     def assign(self, value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -171,8 +199,18 @@ class HookedVariable(resource_variable_ops.ResourceVariable):
         written = {name: self._written(value) for name, value in restored_tensors.items()}
         return super()._restore_from_tensors(written)
 
+    def _is_hooked(self) -> bool:
+        return self.hooks_reads() and not _is_local()
+
     def _written(self, value: Any) -> Any:
         return value if _is_local() else self.on_write(value)
+
+
+@functools.cache
+def _spec_type(kind: type, aggregation: tf.VariableAggregation) -> type:
+    """tf.function tells its arguments' specs apart by their class."""
+    name = f"{kind.__name__}{aggregation.name.title()}Spec"
+    return type(name, (resource_variable_ops.VariableSpec,), {"__slots__": ()})
 
 
 def _is_local() -> bool:

@@ -1,6 +1,10 @@
 """The private names under a tf.distribute strategy still do what we use them for."""
 
+import copy
+import operator
+
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -53,14 +57,54 @@ def test_the_datasets_behind_a_distributed_one(strategy):
     assert private.dataset_of_process(made) is whole
 
 
-def test_every_read_and_write_of_a_variable_meets_its_hooks(strategy, tmp_path):
-    class Hooked(private.HookedVariable):
-        def on_read(self, own):
-            return own + 100
+class Hooked(private.HookedVariable):
+    def hooks_reads(self):
+        return True
 
-        def on_write(self, value):
-            return value * 2
+    def on_read(self, own):
+        return own + 100
 
+    def on_write(self, value):
+        return value * 2
+
+
+def after_a_plain_variable(variable):
+    function = tf.function(lambda given: given * 1, autograph=False)
+    function(tf.Variable(variable.numpy()))
+    return function(variable)
+
+
+BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "le", "gt", "ge", "eq"]
+READS = {
+    **{name: lambda v, name=name: getattr(operator, name)(v, 3.0) for name in BINARY},
+    **{f"r{name}": lambda v, name=name: getattr(operator, name)(1.5, v) for name in BINARY},
+    "neg": operator.neg,
+    "abs": abs,
+    "matmul": lambda v: v @ tf.ones([2, 1]),
+    "slice": lambda v: v[0],
+    "numpy": np.asarray,
+    "square": tf.square,
+    "raw op": lambda v: tf.raw_ops.Identity(input=v),
+    "list of inputs": lambda v: tf.add_n([v, v]),
+    "gather": lambda v: tf.gather(v, [0]),
+    "gather_nd": lambda v: tf.gather_nd(v, [[0, 1]]),
+    "lookup": lambda v: tf.nn.embedding_lookup(v, [0]),
+    "keras op": keras.ops.sqrt,
+    "copy": lambda v: copy.deepcopy(v) + 0,
+    "assignment's result": lambda v: v.assign_add(tf.zeros([1, 2])) + 0,
+    "argument": after_a_plain_variable,
+}
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("kind", [tf.Variable, keras.Variable])
+def test_every_kind_of_read_meets_the_hook(kind, read):
+    variable = kind([[1.0, 3.0]])
+    Hooked.adopt(variable if kind is tf.Variable else private.storage(variable))
+    np.testing.assert_array_equal(READS[read](variable), READS[read](kind([[101.0, 103.0]])))
+
+
+def test_every_write_of_a_variable_meets_its_hook(strategy, tmp_path):
     Hooked.adopt(variable := tf.Variable(0.0))
     variable.assign(3.0), variable.assign_add(2.0), variable.assign_sub(1.0)
     assert variable.numpy() == (variable + 0).numpy() == 108

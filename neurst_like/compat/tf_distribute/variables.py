@@ -44,7 +44,8 @@ def create(backend: Backend, next_creator: Callable[..., tf.Variable], **kwargs:
         on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
         # A tf.train.Checkpoint makes its counter on first use, which may be the chief's alone.
         if backend.size > 1 and not on_read and kwargs.get("name") != "save_counter":
-            variable.assign(backend.broadcast_object(variable.numpy() if backend.is_chief else 0))
+            own = variable.numpy() if backend.is_chief else None
+            variable.assign(backend.peers.broadcast_object(own))
     mark_shared(variable, backend)
     if backend.size > 1 and variable.aggregation.name != "NONE":
         (SyncOnRead if on_read else SyncOnWrite).adopt(variable)
@@ -87,15 +88,12 @@ class _Aggregating(private.HookedVariable):
             return self.job_backend.broadcast(value)
         return self.job_backend.all_reduce(value, self.aggregation.name.lower())
 
-
-class SyncOnWrite(_Aggregating):
-    """What the replicas write inside `run` is aggregated first, so all hold the same value."""
-
-    def on_write(self, value: Any) -> Any:
-        return self.aggregated(value) if _in_replica() else value
+    def refuses_scatter(self) -> bool:
+        """Whether a write here and now would have to go through `on_write`."""
+        raise NotImplementedError
 
     def __getattribute__(self, name: str) -> Any:
-        if name.startswith("scatter_") and _in_replica():
+        if name.startswith(("scatter_", "batch_scatter_")) and self.refuses_scatter():
             raise ConfigError(
                 f"{name} can't aggregate over replicas. Use assign, assign_add or assign_sub on "
                 f"the variable '{self.name}', or give it no aggregation."
@@ -103,14 +101,30 @@ class SyncOnWrite(_Aggregating):
         return super().__getattribute__(name)
 
 
+class SyncOnWrite(_Aggregating):
+    """What the replicas write inside `run` is aggregated first, so all hold the same value."""
+
+    def on_write(self, value: Any) -> Any:
+        return self.aggregated(value) if _in_replica() else value
+
+    def refuses_scatter(self) -> bool:
+        return _in_replica()
+
+
 class SyncOnRead(_Aggregating):
     """Each replica has a value of its own, as in a metric. A read outside `run` aggregates them."""
 
+    def hooks_reads(self) -> bool:
+        return not (_in_replica() or is_suspended())
+
     def on_read(self, own: tf.Tensor) -> tf.Tensor:
-        return own if _in_replica() or is_suspended() else self.aggregated(own)
+        return self.aggregated(own)
+
+    def refuses_scatter(self) -> bool:
+        return self.hooks_reads()
 
     def on_write(self, value: Any) -> Any:
-        if _in_replica() or is_suspended() or self.aggregation.name != "SUM":
+        if not self.hooks_reads() or self.aggregation.name != "SUM":
             return value
         # The ranks' shares must add up to the value, and dividing it would round.
         value = tf.convert_to_tensor(value, self.dtype)

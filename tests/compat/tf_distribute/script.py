@@ -150,6 +150,17 @@ def aggregation(strategy):
     return added, [float(tf.identity(variable)) for variable in made.values()]
 
 
+def metric_arithmetic(strategy):
+    """R2Score's `result` subtracts, multiplies and compares its variables."""
+    with strategy.scope():
+        score, total = keras.metrics.R2Score(), keras.metrics.Sum()
+    for x, y in strategy.experimental_distribute_dataset(pairs(rows=slice(24))):
+        strategy.run(lambda x, y: score.update_state(y, x[:, :1]), (x, y))
+        strategy.run(total.update_state, (y,))
+    read = total.total
+    return [float(value) for value in (score.result(), read * 2, read - 1, read**2, -read)]
+
+
 def shard_policies(strategy):
     folder = Path(sys.argv[1]) / f"files-{process_index()}"
     folder.mkdir()
@@ -364,6 +375,7 @@ CASES = [
     sparse_gradients,
     collectives,
     aggregation,
+    metric_arithmetic,
     shard_policies,
     checkpoint,
     fit,

@@ -42,6 +42,7 @@ def assert_close(ours, expected):
         "loss_scaling",
         "sparse_gradients",
         "checkpoint",
+        "metric_arithmetic",
         "fit",
         "fit_own_shards",
         "fit_own_train_step",
