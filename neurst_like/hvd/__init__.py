@@ -3,10 +3,5 @@
 The code is in `neurst_like.compat.horovod`. See docs/migration.md.
 """
 
-import sys
-
 from neurst_like.compat.horovod import *  # noqa: F403
-from neurst_like.compat.horovod import __all__, reduction  # noqa: F401
-
-# Older pickles of `hvd.Sum` or `hvd.Compression.fp16`, as in elastic state, name this module.
-sys.modules[f"{__name__}.reduction"] = reduction
+from neurst_like.compat.horovod import __all__  # noqa: F401

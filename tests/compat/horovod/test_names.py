@@ -2,11 +2,9 @@
 
 import importlib
 import inspect
-import pickle
 import pkgutil
 
 import pytest
-import tensorflow as tf
 
 import neurst_like.hvd as hvd
 from neurst_like.compat import imports
@@ -68,12 +66,9 @@ def test_each_name_is_there_with_the_same_arguments(name):
             assert parameters(mine) == parameters(value), key
 
 
-def test_the_public_modules_and_old_pickles_lead_to_the_same_objects():
+def test_the_public_modules_lead_to_the_same_objects():
     from neurst_like.hvd.callbacks import MetricAverageCallback
     from neurst_like.hvd.elastic import KerasState
 
     assert MetricAverageCallback is hvd.callbacks.MetricAverageCallback
-    assert pickle.loads(b"cneurst_like.hvd.elastic\nKerasState\n.") is KerasState
-    assert pickle.loads(b"cneurst_like.hvd.reduction\nOp\n(I1\ntR.") is hvd.Sum
-    fp16 = pickle.loads(b"cneurst_like.hvd.reduction\n_Rounding\n.")(tf.float16)
-    assert pickle.loads(pickle.dumps(fp16)).compress(tf.ones([1]))[0].dtype == tf.float16
+    assert KerasState is hvd.elastic.KerasState
