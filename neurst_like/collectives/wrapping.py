@@ -5,13 +5,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import tensorflow as tf
 
 from neurst_like import private
+from neurst_like.collectives.replicated import batch_norm, layers, stock_fit, watch
 from neurst_like.errors import ConfigError
+
+if TYPE_CHECKING:
+    from neurst_like.api.backend import Backend
 
 Reduce = Callable[[list[Any]], Sequence[Any]]
 """Gives the value over all replicas of each of a list of gradients."""
@@ -48,6 +52,42 @@ def distribute(
     inner.apply = _ReducingApply(inner, of_all, passes, average_passes, before_first_update)
     _intercept_loss_scalers()
     return optimizer
+
+
+def average_over(backend: "Backend", optimizer: keras.Optimizer) -> keras.Optimizer:
+    """`Backend.wrap_optimizer`."""
+    has_peers = backend.topology.processes > 1
+
+    def reduce(gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        means = where_present(functools.partial(backend.all_reduce, op="mean"), gradients)
+        after_reduction(backend, means, variables)
+        return means
+
+    def share(variables: list[Any]) -> None:
+        backend.broadcast([*variables, *layers.frozen_weights(variables)])
+
+    distribute(
+        optimizer, reduce, before_first_update=share if has_peers else None, takes_variables=True
+    )
+    if backend.size > 1:
+        layers.note_calls()
+    if has_peers:
+        private.turn_off_auto_xla()
+        batch_norm.synchronize(_pooling_over(backend))
+        stock_fit.keep_in_step(optimizer, stock_fit.Wrapped(lambda: backend.peers, False))
+    if len(backend.devices) > 1:
+        private.skip_optimizer_sum(optimizer)
+    return optimizer
+
+
+def after_reduction(backend: "Backend", gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+    """A collective: `watch.after_reduction`, for gradients that all replicas have reduced."""
+    if backend.topology.processes > 1:
+        group = watch.Group(tuple(range(backend.size)), backend.peers, backend.all_reduce)
+        watch.after_reduction(gradients, variables, group)
+    elif backend.size > 1 and variables:  # Replicas in one process can't differ in anything else.
+        find = functools.partial(layers.moving_statistics, variables)
+        watch.average(layers.kept_with(variables, "statistics", find), backend.all_reduce)
 
 
 def is_distributed(value: Any) -> bool:
@@ -160,6 +200,16 @@ class _ReducingApply:
         for total in sums:
             if total is not None:
                 total.assign(tf.zeros_like(total))
+
+
+@functools.cache
+def _pooling_over(backend: "Backend") -> Callable[[], batch_norm.DifferentiableSum | None]:
+    @tf.custom_gradient
+    def total(tensor: tf.Tensor) -> tuple[tf.Tensor, batch_norm.DifferentiableSum]:
+        return backend.all_reduce(tf.stop_gradient(tensor)), lambda g: backend.all_reduce(g)
+
+    # Our own step runs a model in a stateless scope, on micro-batches that ranks don't pair up.
+    return lambda: None if private.current_scope() else total
 
 
 def _inner(optimizer: keras.Optimizer) -> keras.Optimizer:

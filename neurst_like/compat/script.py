@@ -15,6 +15,7 @@ import tensorflow as tf
 from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.api.observer import Observer
+from neurst_like.collectives.replicated import watch
 from neurst_like.compat import imports, tf_distribute
 from neurst_like.compat.horovod import drift, elastic
 from neurst_like.compat.keras2 import versions
@@ -63,18 +64,20 @@ def run(
             message = f"rank {backend.rank} exited with status {status}.\n{last_words}"
             raise error_of(status, message.strip()) from None
     except Exception as error:
-        # From a graph, a failed roll call comes wrapped in one of TensorFlow's errors.
-        if backend.peers.fault and "out of step" in str(error):
-            raise backend.peers.fault from error
+        # From a graph, a failed roll call or comparison comes wrapped in TensorFlow's error.
+        fault = backend.peers.fault
+        if fault and ("out of step" in str(error) or str(fault) in str(error)):
+            raise fault from error
         if not isinstance(error, TrainingError):
             versions.suggest_tf_keras(error)
             imports.explain_absence(error)
         raise error.with_traceback(_from_script(error.__traceback__))  # noqa: B904
     finally:
         private.restore_eager_execution()  # Leaving the job takes collectives.
-        drift.judge_traced_steps()
+        drift.warn_of_traced_steps()
         sys.stderr = sys.__stderr__  # The launcher reports a failure, so its trace is for the log.
     backend.peers.leave()
+    watch.require_last_updates_equal(backend.peers)
 
 
 def _warn_of_thread_settings() -> None:

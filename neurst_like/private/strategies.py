@@ -180,7 +180,7 @@ class HookedVariable(resource_variable_ops.BaseResourceVariable):
     def __tf_tracing_type__(self, context: Any) -> tf.types.experimental.TraceType:
         """Keeps a tf.function from reusing a trace for an argument that is read differently."""
         spec = super().__tf_tracing_type__(context)
-        spec.__class__ = _spec_type(type(self), self.aggregation)
+        spec.__class__ = _spec_type(f"{type(self).__name__}{self.aggregation.name.title()}Spec")
         return spec
 
     @tf.autograph.experimental.do_not_convert
@@ -207,9 +207,8 @@ class HookedVariable(resource_variable_ops.BaseResourceVariable):
 
 
 @functools.cache
-def _spec_type(kind: type, aggregation: tf.VariableAggregation) -> type:
+def _spec_type(name: str) -> type:
     """tf.function tells its arguments' specs apart by their class."""
-    name = f"{kind.__name__}{aggregation.name.title()}Spec"
     return type(name, (resource_variable_ops.VariableSpec,), {"__slots__": ()})
 
 

@@ -1,18 +1,15 @@
 """Horovod's Keras callbacks."""
 
-import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from neurst_like import private
-from neurst_like.collectives.peers import CollectiveKind
+from neurst_like.collectives.replicated import layers, stock_fit
 from neurst_like.compat.horovod import collectives, session
-from neurst_like.compat.keras2 import optimizers
 from neurst_like.errors import ConfigError, require_positive
 from neurst_like.step.sharding import shards
 
@@ -45,37 +42,15 @@ class BroadcastGlobalVariablesCallback(private.CallbackForBoth):
         self._local.append(var)
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        if self.broadcast_done or session.size() == 1:
-            return
-        if all(collectives.allgather_object(_is_built(self.model))):
-            self._broadcast()
-            return
-        # The weights don't exist until the model has seen a batch, and no hook is given one.
-        train = self.model.train_function
-
-        def first_call(batches: Iterator[Any]) -> Any:
-            self.model.train_function = train
-            is_keras_3 = isinstance(self.model, keras.Model)
-            if not (is_keras_3 or self.model.run_eagerly):
-                train.get_concrete_function(batches)  # tf_keras builds as it traces.
-                self._broadcast()
-                return train(batches)
-            batch = next(batches)
-            _build(self.model, batch)
-            self._broadcast()
-            if is_keras_3:
-                return train(itertools.chain([batch], batches))
-            return self.model.train_step(batch)
-
-        self.model.train_function = first_call
+        if not self.broadcast_done and session.size() > 1:
+            stock_fit.once_built(self.model, session.backend().peers, self._broadcast)
 
     def _broadcast(self) -> None:
-        optimizer, variables = self.model.optimizer, self.model.weights
-        if optimizer is not None:
-            # A rank that has loaded a checkpoint has slots that the others have yet to make.
-            if len(set(collectives.allgather_object(len(optimizer.variables())))) > 1:
-                optimizers.build(optimizer, self.model.trainable_variables)
-            variables = [*variables, *optimizer.variables()]
+        variables = list(self.model.weights)
+        if self.model.optimizer is not None:
+            variables += stock_fit.same_optimizer_variables(self.model, session.backend().peers)
+        for variable in self._local:
+            layers.mark_local(variable)
         local = {id(variable) for variable in [*self._local, *filter(shards.of, variables)]}
         with tf.device(self.device):
             shared = [variable for variable in variables if id(variable) not in local]
@@ -94,14 +69,8 @@ class MetricAverageCallback(private.CallbackForBoth):
         self.device = device
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        logs = {} if logs is None else logs
-        arrays = {name: np.asarray(value) for name, value in logs.items()}
-        mine = {name: array for name, array in arrays.items() if array.dtype.kind in "biuf"}
         with tf.device(self.device):
-            everyone = session.backend().peers.all_gather_object(mine, CollectiveKind.METRICS)
-        for name in dict.fromkeys(itertools.chain(*everyone)):
-            mean = np.mean([own[name] for own in everyone if name in own], axis=0)
-            logs[name] = mean if mean.ndim else float(mean)
+            stock_fit.average_logs({} if logs is None else logs, session.backend().peers)
 
 
 class LearningRateScheduleCallback(private.CallbackForBoth):
@@ -237,18 +206,6 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint, private.CallbackForBo
         if self.filepath is None:
             raise ConfigError("BestModelCheckpoint has nowhere to save. Set its filepath.")
         self.filepath = os.fspath(self.filepath)
-
-
-def _is_built(layer: keras.Layer) -> bool:
-    return layer.built and all(map(_is_built, getattr(layer, "layers", ())))
-
-
-def _build(model: keras.Model, batch: Any) -> None:
-    """Makes the variables that the first step would make, and takes no step."""
-    if type(model).train_step is keras.Model.train_step or model.run_eagerly:
-        model(keras.utils.unpack_x_y_sample_weight(batch)[0])
-    else:  # A GAN, say, which may have no `call`.
-        tf.function(model.train_step).get_concrete_function(batch)
 
 
 def _scale_all(variables: list[tf.Variable], factor: tf.Tensor) -> None:

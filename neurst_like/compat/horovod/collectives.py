@@ -14,8 +14,14 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.collectives import ops
+from neurst_like.collectives.replicated import watch
 from neurst_like.compat.horovod import drift, errors, reduction
-from neurst_like.compat.horovod.process_sets import ProcessSet, communicator, global_process_set
+from neurst_like.compat.horovod.process_sets import (
+    ProcessSet,
+    communicator,
+    global_process_set,
+    group_of,
+)
 from neurst_like.compat.horovod.reduction import Average, Compression, Reduction, Sum, Tensors
 from neurst_like.errors import ConfigError
 
@@ -169,18 +175,15 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensors:
     """Gives `variables` the values that they have on `root_rank`, and returns those."""
-    group, root, variables = communicator(process_set), _root(root_rank, process_set), [*variables]
+    variables = list(variables)
     for variable in variables:
         if not isinstance(variable, keras.Variable | tf.Variable):
             raise ConfigError(
                 f"Only variables can be broadcast in place, not a {type(variable).__name__}. "
                 "Use broadcast for a tensor."
             )
-    tensors = [tf.stop_gradient(tf.convert_to_tensor(variable)) for variable in variables]
-    values = group.broadcast(tensors, root, name or "")
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
-    if group.size > 1:
+    values = _assign_from(variables, root_rank, process_set, name or "")
+    if communicator(process_set).size > 1:
         drift.note_broadcast(variables)
     return values
 
@@ -237,12 +240,20 @@ def alltoall(
 def join() -> tf.Tensor:
     """For a rank that has run out of data: gives zeros to the others' all-reduces until all have.
 
-    Returns the rank that came last.
+    Returns the rank that came last. Those that missed updates take its weights and optimizer state.
     """
     errors.refuse_sessions()
     if not tf.executing_eagerly():
         raise errors.NotOfferedError("join() in a tf.function", "Call it after the loop, eagerly.")
-    return tf.constant(communicator(global_process_set).join())
+    last = communicator(global_process_set).join()
+    if group := group_of(global_process_set):
+        for each in watch.updated_while_joined(group):
+            state = drift.state_of(each.trained)
+            # An optimizer that has yet to make its first update has no slots.
+            is_alike = len(set(group.peers.all_gather_object(len(state)))) == 1
+            variables = [*each.trained, *each.statistics, *(state if is_alike else [])]
+            _assign_from(variables, last, global_process_set, "")
+    return tf.constant(last)
 
 
 @no_autograph
@@ -294,6 +305,17 @@ class BroadcastGlobalVariablesHook:
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         broadcast_global_variables(root_rank)
+
+
+def _assign_from(
+    variables: list[Any], root_rank: int, process_set: ProcessSet, name: str
+) -> Tensors:
+    group, root = communicator(process_set), _root(root_rank, process_set)
+    tensors = [tf.stop_gradient(tf.convert_to_tensor(variable)) for variable in variables]
+    values = group.broadcast(tensors, root, name)
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+    return values
 
 
 def _root(root_rank: int, process_set: ProcessSet) -> int:

@@ -1,9 +1,11 @@
-"""Warns when weights that were broadcast are trained on each rank's own gradients.
+"""Follows a script's updates, to learn whether their gradients were reduced.
 
-Such a script runs without an error, and its ranks drift apart. An update counts as shared if its
-optimizer is wrapped, or if the script has reduced anything shaped like one of its variables.
+If they were, the ranks must hold equal weights, which `collectives.replicated` checks. If not, the
+script may mean to train its ranks apart. It is only warned, and only if it broadcast those weights.
 """
 
+import collections
+import dataclasses
 import functools
 import traceback
 import warnings
@@ -15,50 +17,77 @@ import keras
 import tensorflow as tf
 
 from neurst_like.collectives import wrapping
+from neurst_like.collectives.replicated import layers, stock_fit, watch
 from neurst_like.compat.keras2 import optimizers, versions
 
 _MOST_SHAPES = 4096
 
-_broadcast: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_reduced_shapes: set[Any] = set()
-_judged: weakref.WeakSet[Any] = weakref.WeakSet()
-# For each optimizer that has run before its variables were broadcast: those variables, and then
-# its step count at the broadcast.
-_trained: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass
+class _Training:
+    """What an optimizer's first update showed.
+
+    Attributes:
+        by_hand: Whether the script had just all-reduced tensors of those variables' shapes.
+        may_warn: Whether nothing had reduced the gradients, and there has been no warning yet.
+    """
+
+    variables: list[Any]
+    by_hand: bool = False
+    may_warn: bool = False
+
+
+_trainings: weakref.WeakKeyDictionary[Any, _Training] = weakref.WeakKeyDictionary()
+_unclaimed: collections.Counter[Any] = collections.Counter()  # Shapes that were reduced by hand.
 _steps_at_broadcast: dict[Any, int] = {}  # Not weak: it is read after the script has ended.
 
 
 def watch_optimizers() -> None:
+    layers.note_calls()
     _intercept(keras.Optimizer, "apply")
     if (tf_keras := versions.in_use()) is not keras:
         _intercept(tf_keras.optimizers.Optimizer, "apply_gradients")
         _intercept(tf_keras.optimizers.legacy.Optimizer, "apply_gradients")
 
 
-def note_broadcast(variables: Iterable[Any]) -> None:
+def note_broadcast(variables: list[Any]) -> None:
     watch_optimizers()  # The script may have imported tf_keras since `init`.
-    _broadcast.update({id(variable): variable for variable in variables})
+    watch.forget(variables)
+    for variable in variables:
+        stock_fit.mark_broadcast(variable)
     if tf.executing_eagerly():
-        for optimizer, trained in _trained.items():
-            if any(id(variable) in _broadcast for variable in trained):
+        for optimizer, training in _trainings.items():
+            if training.may_warn and any(map(stock_fit.was_broadcast, training.variables)):
                 _steps_at_broadcast.setdefault(optimizer, int(optimizer.iterations.numpy()))
 
 
 def note_reduced(values: Iterable[Any]) -> None:
-    if len(_reduced_shapes) < _MOST_SHAPES:
-        _reduced_shapes.update(_shape(value) for value in values)
+    """For the script's own all-reduces, which may be of gradients."""
+    if len(_unclaimed) < _MOST_SHAPES:
+        _unclaimed.update(_shape(value) for value in values)
     if _steps_at_broadcast and tf.executing_eagerly():
-        judge_traced_steps()
+        warn_of_traced_steps()
 
 
-def judge_traced_steps() -> None:
+def warn_of_traced_steps() -> None:
     """A `tf.function` that was traced before the broadcast calls no Python after it.
 
     Only its optimizer's step count shows that it has gone on training.
     """
     for optimizer, steps in list(_steps_at_broadcast.items()):
         if int(optimizer.iterations.numpy()) != steps:
-            _judge(optimizer)
+            _warn(optimizer)
+
+
+def state_of(trained: list[Any]) -> list[Any]:
+    """The variables of the optimizers that have updated any of `trained`."""
+    ids = layers.ids(trained)
+    return [
+        variable
+        for optimizer, training in _trainings.items()
+        if ids >= layers.ids(training.variables) and training.variables
+        for variable in stock_fit.optimizer_variables(optimizer)
+    ]
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
@@ -75,38 +104,53 @@ def _intercept(owner: type, method: str) -> None:
     @tf.autograph.experimental.do_not_convert
     @functools.wraps(own)
     def apply(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if optimizer not in _judged:
+        if args:
+            args = (list(args[0]), *args[1:])  # It may be a `zip`, which can be read once.
+            pairs = args[0]
             if method == "apply":
                 given = args[1] if len(args) > 1 else kwargs.get("trainable_variables")
-                _note_update(optimizer, list(given or ()))
-            elif args:
-                args = (list(args[0]), *args[1:])  # It may be a `zip`, which can be read once.
-                _note_update(optimizer, [variable for _, variable in args[0]])
+                pairs = list(zip(args[0], given or (), strict=False))
+            _note_update(optimizer, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
         return own(optimizer, *args, **kwargs)
 
     setattr(owner, method, apply)
 
 
-def _note_update(optimizer: Any, variables: list[Any]) -> None:
+def _note_update(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
+    if training := _trainings.get(optimizer):
+        if training.by_hand:
+            _claim_reductions(variables)
+    else:
+        training = _trainings[optimizer] = _first_update(optimizer, variables)
+    if training.by_hand and variables:
+        watch.Watch.of(variables, gradients, None).note_update(gradients)
+    elif training.may_warn and any(map(stock_fit.was_broadcast, variables)):
+        _warn(optimizer)
+
+
+def _first_update(optimizer: Any, variables: list[Any]) -> _Training:
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     if any(name.startswith("neurst_like.step.") for name in callers):  # Our step reduces.
-        _judged.add(optimizer)
-        return
-    _trained[optimizer] = variables
-    if any(id(variable) in _broadcast for variable in variables):
-        _judge(optimizer)
+        return _Training([])
+    is_wrapped = wrapping.is_distributed(optimizer) or optimizers.is_distributed(optimizer)
+    if is_wrapped or watch.are_reduced(variables):
+        return _Training(variables)
+    by_hand = _claim_reductions(variables)
+    return _Training(variables, by_hand, may_warn=not by_hand)
 
 
-def _judge(optimizer: Any) -> None:
-    _judged.add(optimizer)
+def _claim_reductions(variables: list[Any]) -> bool:
+    """Whether any was of these variables' gradients. It then stands for no later update."""
+    shapes = [tuple(variable.shape) for variable in variables]
+    joined = (sum(tf.TensorShape(shape).num_elements() or 0 for shape in shapes),)
+    claimed = _unclaimed & collections.Counter([*shapes, joined, *[None] * len(shapes)])
+    _unclaimed.subtract(claimed)
+    return bool(claimed)
+
+
+def _warn(optimizer: Any) -> None:
+    _trainings[optimizer].may_warn = False
     _steps_at_broadcast.pop(optimizer, None)
-    shared = [variable for variable in _trained.pop(optimizer) if id(variable) in _broadcast]
-    if wrapping.is_distributed(optimizer) or optimizers.is_distributed(optimizer):
-        return
-    sizes = [tf.TensorShape(variable.shape).num_elements() for variable in shared]
-    shapes = {None, (sum(sizes),), *(tuple(variable.shape) for variable in shared)}
-    if shapes & _reduced_shapes:
-        return
     warnings.warn(
         f"This script broadcast its weights, and trains them with {type(optimizer).__name__}, "
         "which is not wrapped, on gradients that were not reduced. The ranks will drift apart. "

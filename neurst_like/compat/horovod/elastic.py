@@ -15,10 +15,10 @@ import keras
 import numpy as np
 
 from neurst_like import files, private
+from neurst_like.collectives.replicated import stock_fit
 from neurst_like.compat.horovod import collectives, errors
 from neurst_like.compat.horovod.errors import NotOfferedError
 from neurst_like.compat.horovod.session import rank
-from neurst_like.compat.keras2 import optimizers
 from neurst_like.errors import ConfigError
 
 __all__ = [
@@ -162,7 +162,7 @@ class TensorFlowKerasState(TensorFlowState):
         if self.optimizer is None:
             raise ConfigError("KerasState needs an optimizer. Pass one, or compile the model.")
         # Or else a restore would leave the slots as they were.
-        optimizers.build(self.optimizer, model.trainable_variables)
+        stock_fit.build_optimizer(self.optimizer, model.trainable_variables)
         slots = self.optimizer.variables
         super().__init__([*model.weights, *(slots() if callable(slots) else slots)], **kwargs)
 

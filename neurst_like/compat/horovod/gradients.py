@@ -8,8 +8,11 @@ import keras
 import tensorflow as tf
 
 from neurst_like.collectives import wrapping
+from neurst_like.collectives.peers import Peers
+from neurst_like.collectives.replicated import layers, stock_fit, watch
+from neurst_like.compat.horovod import drift, session
 from neurst_like.compat.horovod.errors import NotOfferedError
-from neurst_like.compat.horovod.process_sets import ProcessSet, communicator, global_process_set
+from neurst_like.compat.horovod.process_sets import ProcessSet, global_process_set, group_of
 from neurst_like.compat.horovod.reduction import Adasum, Average, Compression, Reduction, Sum
 from neurst_like.compat.keras2 import optimizers, versions
 from neurst_like.errors import ConfigError, require_positive
@@ -36,30 +39,46 @@ class _Gradients:
         if not isinstance(groups, list):  # It asks for fusion, and dense gradients always are.
             require_positive(True, groups=groups)
         self._reduction = Reduction(
-            op, compression, 1 / factor, factor, device_dense, device_sparse, process_set
+            op,
+            compression,
+            1 / factor,
+            factor,
+            device_dense,
+            device_sparse,
+            process_set,
+            by_hand=False,
         )
         self._sparse_as_dense = sparse_as_dense
         self._scale_local = scale_local_gradients
         self._local: dict[int, Any] = {}
+        if session.is_initialized() and session.size() > 1:
+            drift.watch_optimizers()  # The script may have imported tf_keras since `init`.
 
     def keep_local(self, variable: Any) -> None:
         """Leaves `variable`'s gradient on this rank."""
         # A tape may be given a Keras 3 variable, or the TensorFlow variable inside it.
         inner = variable.value if isinstance(variable, keras.Variable) else variable
         self._local.update({id(variable): variable, id(inner): inner})
+        if isinstance(inner, tf.Variable):
+            layers.mark_local(variable)
+
+    def peers(self) -> Peers | None:
+        group = group_of(self._reduction.process_set) if session.is_initialized() else None
+        return group.peers if group else None
 
     def is_local(self, variable: Any) -> bool:
         return id(variable) in self._local
 
     def __call__(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        process_set = self._reduction.process_set
-        if not process_set.included() or (size := communicator(process_set).size) == 1:
+        if not (group := group_of(self._reduction.process_set)):
             return list(gradients)
         local = [self.is_local(variable) for variable in variables]
         shared = [None if mine else g for g, mine in zip(gradients, local, strict=True)]
         reduced = wrapping.where_present(self._reduce, shared)
+        sources = [None if mine else v for v, mine in zip(variables, local, strict=True)]
+        watch.after_reduction(reduced, sources, group)
         return [
-            _divided(own, size if self._scale_local else 1) if mine else total
+            _divided(own, len(group.ranks) if self._scale_local else 1) if mine else total
             for own, total, mine in zip(gradients, reduced, local, strict=True)
         ]
 
@@ -113,6 +132,7 @@ def DistributedOptimizer(
     else:
         optimizers.distribute(optimizer, reduce, passes, average)
     optimizer.register_local_var = reduce.keep_local
+    stock_fit.keep_in_step(optimizer, stock_fit.Wrapped(reduce.peers, as_in_horovod=True))
     return optimizer
 
 
@@ -250,11 +270,11 @@ def load_model(
     return model
 
 
-def _weights_of(layers: Any) -> list[Any]:
-    layers = [] if layers is None else layers if isinstance(layers, Iterable) else [layers]
-    if not all(hasattr(layer, "trainable_weights") for layer in layers):
-        raise ConfigError(f"local_layers must be a Keras layer or a list of them, not {layers!r}.")
-    return [variable for layer in layers for variable in layer.trainable_weights]
+def _weights_of(given: Any) -> list[Any]:
+    listed = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    if not all(hasattr(layer, "trainable_weights") for layer in listed):
+        raise ConfigError(f"local_layers must be a Keras layer or a list of them, not {given!r}.")
+    return [v for layer in listed for v in getattr(layer, "weights", layer.trainable_weights)]
 
 
 def _divided(gradient: Any, divisor: int) -> Any:

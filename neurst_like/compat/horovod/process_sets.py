@@ -1,11 +1,13 @@
 """Groups of ranks that have collectives of their own."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from neurst_like.api.backend import Backend
+from neurst_like.collectives.replicated import watch
 from neurst_like.compat.horovod import session
 from neurst_like.compat.horovod.communicator import Communicator
 from neurst_like.compat.horovod.errors import NotOfferedError
@@ -72,7 +74,7 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
     """Makes a set usable. Every rank of the job calls it, those outside the set too."""
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     backend, ranks = session.backend(), added.ranks
-    if any(asked != ranks for asked in backend.all_gather_object(ranks)):
+    if any(asked != ranks for asked in backend.peers.all_gather_object(ranks)):
         raise ConfigError("Every rank must add the same process sets, in the same order.")
     if not ranks or len(set(ranks) & set(range(backend.size))) != len(ranks):
         raise ConfigError(f"A process set takes distinct ranks below {backend.size}, not {ranks}.")
@@ -118,3 +120,11 @@ def communicator(process_set: Any) -> Communicator:
     if process_set.process_set_id not in _communicators:
         raise ConfigError(f"Rank {rank} is not in {process_set}. Ask its included() first.")
     return _communicators[process_set.process_set_id]
+
+
+def group_of(process_set: ProcessSet) -> watch.Group | None:
+    """None unless this rank is in the set, with others."""
+    if not process_set.included() or (members := communicator(process_set)).size == 1:
+        return None
+    total = functools.partial(members.reduce, op="sum", before=1, after=1, name="weights")
+    return watch.Group(tuple(process_set.ranks), members.backend.peers, total)

@@ -71,18 +71,12 @@ class Compression:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rounding:
-    """What a pickle of a `Compression` value from version 0.1.0 opens as."""
-
-    dtype: tf.DType | None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(FP16Compressor if vars(self).get("dtype") else NoneCompressor, name)
-
-
-@dataclasses.dataclass(frozen=True)
 class Reduction:
-    """Reduces a list of tensors and `tf.IndexedSlices`, the dense ones in few buffers."""
+    """Reduces a list of tensors and `tf.IndexedSlices`, the dense ones in few buffers.
+
+    Attributes:
+        by_hand: Whether the script called it, and not a wrapped tape or optimizer.
+    """
 
     op: int = Average
     compression: Any = Compression.none
@@ -92,6 +86,7 @@ class Reduction:
     device_sparse: str = ""
     process_set: Any = process_sets.global_process_set
     name: str | None = None
+    by_hand: bool = True
 
     def __post_init__(self) -> None:
         if self.op != Adasum and self.op not in _TRANSPORT_OPS:
@@ -117,7 +112,7 @@ class Reduction:
         group, name, (before, after) = self._group(), self.name or "", self._factors()
 
         def forward(tensors: Tensors) -> Tensors:
-            drift.note_reduced(tensors)
+            self._note(tensors)
             totals = [group.reduce_scatter(_scaled(tensor, before), name) for tensor in tensors]
             return [_scaled(total, after) for total in totals]
 
@@ -140,7 +135,7 @@ class Reduction:
 
     def _all_reduce(self, tensors: Tensors) -> Tensors:
         group, name, (before, after) = self._group(), self.name or "", self._factors()
-        drift.note_reduced(tensors)
+        self._note(tensors)
         if self.op == Adasum:
             return [_scaled(_adasum(group, _scaled(t, before), name), after) for t in tensors]
         return group.reduce(tensors, _TRANSPORT_OPS[Op(self.op)], before, after, name)
@@ -152,13 +147,16 @@ class Reduction:
                 "Make them dense, as sparse_as_dense=True does.",
             )
         group, name = self._group(), self.name or ""
-        drift.note_reduced([slices])
+        self._note([slices])
         with tf.device(self.device_sparse):
             values = gathered(group, as_tensor(slices.values), name)
             indices = group.gather(as_tensor(slices.indices), name)
         if self.op == Average:
             values = values / tf.cast(group.size, values.dtype)
         return tf.IndexedSlices(values, indices, slices.dense_shape)
+
+    def _note(self, values: Sequence[Any]) -> None:
+        drift.note_reduced(values if self.by_hand else ())
 
     def _group(self) -> Communicator:
         return process_sets.communicator(self.process_set)

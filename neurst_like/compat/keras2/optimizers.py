@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from neurst_like import private
@@ -40,14 +39,6 @@ def distribute(optimizer: Any, reduce: Reduce, passes: int, average_passes: bool
     # Keras 2 calls it before it clips, and its loss scaler before the test for an overflow.
     setattr(inner, private.aggregation_method(inner), aggregate)
     inner.apply_gradients = aggregate.apply_gradients
-
-
-def build(optimizer: Any, variables: list[Any]) -> None:
-    """Makes the slots of an optimizer of either Keras, unless it has them."""
-    if not isinstance(optimizer, keras.Optimizer):
-        private.build_tf_keras_optimizer(optimizer, variables)
-    elif not optimizer.built:
-        optimizer.build(variables)
 
 
 def is_distributed(optimizer: Any) -> bool:

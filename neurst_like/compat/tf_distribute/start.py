@@ -82,7 +82,7 @@ def _require_mirrored(backend: Backend, devices: Any) -> None:
 @functools.cache
 def _adapt_keras(backend: Backend, backends_own: tf.distribute.Strategy | None) -> None:
     """Waits for the script's first strategy, so that other scripts get Keras as it is."""
-    optimizers.sum_gradients_first()
+    optimizers.sum_gradients_first(backend)
     models.route_to_step(backend)
     if backends_own:
         variables.create_eagerly_in_run(backends_own)

@@ -78,6 +78,15 @@ def custom_loop(strategy):
     return {"weights": model.get_weights(), "losses": losses, "mean": mean, "counts": counts}
 
 
+def moving_mean(strategy):
+    """Keras 3 gives it no aggregation, so it would be of one replica's examples."""
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization(momentum=0.5)])
+        optimizer = keras.optimizers.SGD(0.1)
+    train(strategy, model, optimizer, pairs(rows=slice(24)))
+    return model.layers[0].moving_mean.numpy()
+
+
 def loss_scaling(strategy):
     """One example overflows, on one replica, and all of them skip that step."""
     with strategy.scope():
@@ -371,6 +380,7 @@ def mistakes(strategy):
 
 CASES = [
     custom_loop,
+    moving_mean,
     loss_scaling,
     sparse_gradients,
     collectives,

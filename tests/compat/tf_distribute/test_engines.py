@@ -39,6 +39,7 @@ def assert_close(ours, expected):
     "case",
     [
         "custom_loop",
+        "moving_mean",
         "loss_scaling",
         "sparse_gradients",
         "checkpoint",

@@ -1,0 +1,1 @@
+"""Keeps the ranks' weights equal in a script that has its own loop, or Keras's stock `fit`."""
