@@ -59,8 +59,11 @@ class Survivor:
             return _Comparing(comparison)
         return _Saving(comparison, Rescue.current, checkpoints, store, programs, callbacks, state)
 
-    def compare_if_due(self, step: int) -> list[int]:
-        """A collective, before a call of the step. Returns any limit on the steps of that call."""
+    def compare_if_due(self, step: int) -> None:
+        """A collective, between calls of the step: raises if the replicas have drifted apart."""
+
+    def steps_to_pause(self, step: int) -> list[int]:
+        """How soon the next call must end for that, if there is a limit."""
         return []
 
     def training(self) -> AbstractContextManager[None]:
@@ -86,10 +89,12 @@ class _Comparing(Survivor):
 
     _comparison: Comparison
 
-    def compare_if_due(self, step: int) -> list[int]:
+    def compare_if_due(self, step: int) -> None:
         if self._comparison.is_due(step):
             with self.idle():
                 self._comparison.compare(step)
+
+    def steps_to_pause(self, step: int) -> list[int]:
         return self._comparison.steps_until_due(step)
 
     def holding(self) -> AbstractContextManager[None]:
