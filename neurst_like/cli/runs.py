@@ -1,6 +1,7 @@
 """What the commands that use a trained run share."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from neurst_like.cli import options
 from neurst_like.config import files, trust
 from neurst_like.console import Console
 from neurst_like.errors import ConfigError, suggest
+from neurst_like.launch import identity
 from neurst_like.launch.hosts.rendezvous import keeping_members
 from neurst_like.launch.job import Job
 from neurst_like.launch.supervisor import launch
@@ -88,7 +90,8 @@ def call(values: flags.FlagValues, function: str, newest: int | None = 1, **argu
         logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if "backend" in values:
             exact = config.value("Trainer.exact") is True
-            job = options.job(values, target, logs, exact, arguments=arguments)
+            facts = functools.partial(identity.of_config, gin_files, values.gin_param)
+            job = options.job(values, target, logs, exact, arguments=arguments, identity=facts)
         else:
             job = Job(registry.REFERENCE, 1, target, logs, arguments)
         results = launch(job, console)

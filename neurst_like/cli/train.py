@@ -1,6 +1,7 @@
 """`train`: locks the run's folder, and launches the workers."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -19,6 +20,7 @@ from neurst_like.config.files import Config
 from neurst_like.console import Console
 from neurst_like.data.cut import require_batch_size
 from neurst_like.errors import ConfigError
+from neurst_like.launch import identity
 from neurst_like.launch.hosts.rendezvous import keeping_members
 from neurst_like.launch.job import Job
 from neurst_like.launch.signals import ignoring_repeats
@@ -79,6 +81,7 @@ def _job(values: flags.FlagValues, config: Config, folder: Path, **fields: Any) 
         folder / "logs",
         exact=config.value("Trainer.exact") is True,
         arguments={"files": values.gin_file, "params": values.gin_param, "model_dir": str(folder)},
+        identity=functools.partial(identity.of_config, values.gin_file, values.gin_param),
         saves_on_signal=True,
         **fields,
     )

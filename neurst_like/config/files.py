@@ -75,6 +75,11 @@ class Config:
         last = {binding.key: binding for binding in self.bindings}
         return [binding for binding in self.bindings if last[binding.key] is binding]
 
+    def comparable(self) -> dict[str, str]:
+        """The values in force, as hosts compare them: without secrets, which may differ."""
+        masked = read_text(redaction.redact_gin("\n".join(map(str, self.in_force()))))
+        return {f"binding of {binding.key}": repr(binding.value) for binding in masked.bindings}
+
     def value(self, key: str, default: Any = None) -> Any:
         """The last value given to `key`, through macros."""
         found = default

@@ -14,16 +14,12 @@ from neurst_like.checkpoints.identity import require_same_on_all_ranks
 from neurst_like.config import files as gin_files
 from neurst_like.config import load, unused
 from neurst_like.config.record import ConfigRecorder
-from neurst_like.redaction import redact_gin
 from neurst_like.training.progress.startup import announced
 from neurst_like.training.trainer import Trainer
 
 
 def configured_trainer(backend: Backend, config: gin_files.Config) -> Trainer:
-    # Without their secrets: each host may have its own, and a difference is shown.
-    masked = gin_files.read_text(redact_gin("\n".join(map(str, config.in_force()))))
-    final = {f"binding of {binding.key}": repr(binding.value) for binding in masked.bindings}
-    require_same_on_all_ranks(backend, final)
+    require_same_on_all_ranks(backend, config.comparable())
     # The user's modules may shuffle or split data as they are imported and called.
     seed = config.value("Trainer.seed", 0)
     keras.utils.set_random_seed(seed if isinstance(seed, int) and 0 <= seed < 2**32 else 0)

@@ -156,3 +156,10 @@ def test_a_log_keeps_its_other_bytes(tmp_path):
 
 def test_our_errors_hold_no_secret():
     assert str(ConfigError("Can't read ftp://a:b@c.")) == "Can't read ftp://a:***@c."
+
+
+def test_hosts_with_other_secrets_have_the_same_config():
+    def config(secret, size=1):
+        return files.read([], [f"f.token = '{secret}'", f"f.size = {size}"]).comparable()
+
+    assert config("first") == config("second") != config("first", size=2)
