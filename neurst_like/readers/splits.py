@@ -90,3 +90,11 @@ def _split_as_label(name: str) -> str | None:
     parts = name.removesuffix(".gz").split("/")
     labels = [part for part in parts if " " not in part and len(words(part)) <= 3]
     return split_in("/".join([*labels, *filter(folder_split, parts)]))
+
+
+def tables_with(tables: Sequence[File], split: str | None) -> list[File]:
+    """The listings that may have rows of `split`. A test table often lacks labels, so stays shut.
+
+    A training table is opened for every split, since a column in it may hold some rows out.
+    """
+    return [t for t in tables if split is None or split_in(t.name) in (None, "train", split)]

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from neurst_like.errors import ConfigError, suggest
 from neurst_like.readers import splits
+from neurst_like.readers.audio.listings import LIBRISPEECH_ENDING, Listings, names_recording
 from neurst_like.readers.audio.samples import is_audio
 from neurst_like.readers.decoding import read_lines
 from neurst_like.readers.files import File, Locations, find
-from neurst_like.readers.labelled_files import Finder, class_folders, folder_of, label_tables
+from neurst_like.readers.labelled_files import Finder, class_folders, folder_of
 from neurst_like.readers.listings import TextTable
 from neurst_like.readers.summary import Findings
 from neurst_like.readers.tables.cells import column_name
-from neurst_like.readers.tables.columns import SUFFIXES
 
 _AUDIO_COLUMNS = (
     *("path", "audio", "audio_path", "audio_filepath", "wav", "wav_filename"),
@@ -24,7 +24,6 @@ _AUDIO_COLUMNS = (
 _TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence", "label")
 _SEGMENT_COLUMNS = ("start", "start_time", "begin", "offset")
 _LOOSE = "in no class folder"
-_LIBRISPEECH_ENDING = ".trans.txt"
 
 
 class Utterance(NamedTuple):
@@ -45,17 +44,24 @@ class Listing:
     encoding: str | None
     findings: Findings = dataclasses.field(default_factory=Findings)
 
+    @property
+    def _audio_names(self) -> Sequence[str]:
+        return [self.audio_key] if self.audio_key else _AUDIO_COLUMNS
+
+    @property
+    def _text_names(self) -> Sequence[str]:
+        return [self.text_key] if self.text_key else _TEXT_COLUMNS
+
     def utterances(self, path: Locations, split: str | None) -> list[Utterance]:
         files = find(path)
         recordings = [file for file in files if is_audio(file)]
         if recordings and split is None and not self.labelled:
             return [Utterance(file, "") for file in recordings]
-        transcripts = [file for file in files if file.name.lower().endswith(_LIBRISPEECH_ENDING)]
+        transcripts = [file for file in files if file.name.lower().endswith(LIBRISPEECH_ENDING)]
         key = self.text_key or self.audio_key
-        tables = [file for file in files if file.suffix in SUFFIXES]
-        tables = label_tables(tables, [] if key else recordings, "transcripts")
-        if tables and (key or not transcripts):
-            return self._of_tables(tables, split)
+        listings = Listings(files, self._audio_names, self._text_names, self.encoding)
+        if (key or not transcripts) and (tables := listings.tables(wanted=bool(key))):
+            return self._of_tables(tables, listings, split)
         if not recordings:
             raise ConfigError(
                 f"{path} has no audio, only files such as {files[0].name}. Give class folders, "
@@ -67,22 +73,27 @@ class Listing:
             )
         if transcripts:
             return self._of_librispeech(transcripts, recordings, split)
-        return self._of_folders(recordings, split)
+        return self._of_folders(recordings, listings.held_out(), split)
 
-    def _of_tables(self, tables: list[File], split: str | None) -> list[Utterance]:
-        # Tables of other splits are not opened: a test table often has no text.
-        opened = [t for t in tables if split is None or splits.split_in(t.name) in (None, split)]
+    def _of_tables(
+        self, tables: list[File], listings: Listings, split: str | None
+    ) -> list[Utterance]:
+        opened = splits.tables_with(tables, split)
         finders = {f: Finder(f, is_audio, "recording") for f in set(map(folder_of, opened))}
-        audio_names = [self.audio_key] if self.audio_key else _AUDIO_COLUMNS
-        text_names = [self.text_key] if self.text_key else _TEXT_COLUMNS
         utterances, rows = [], 0
         for file in opened:
-            table = TextTable(file, [*audio_names, *text_names], self.encoding, self.findings)
-            rows += len(table)
+            audio_names, text_names = self._audio_names, self._text_names
+            names, header = [*audio_names, *text_names], listings.has_header(file)
+            table = TextTable(file, names, self.encoding, self.findings, header=header)
             own = splits.split_in(file.name)
             parts = [own] * len(table)
-            if "split" in table.names and not own:
-                parts = [splits.split_in(cell) for cell in table.column("split")]
+            if table.split_column and own in (None, "train"):
+                parts = [splits.split_in(x) or own for x in table.column(table.split_column)]
+            rows += len(table)
+            if own and split and split not in parts:
+                continue
+            if not header:
+                audio_names, text_names = self._unnamed_columns(table)
             paths = _column(table, audio_names, "audio_key")
             _refuse_segments(table, paths)
             texts = _column(table, text_names, "text_key") if self.labelled else []
@@ -96,6 +107,15 @@ class Listing:
             rest = [f for finder in finders.values() for f in finder.files if f.path not in listed]
             self._left_out(sorted(set(rest), key=lambda f: f.path), "that no row lists")
         return utterances
+
+    def _unnamed_columns(self, table: TextTable) -> tuple[Sequence[str], Sequence[str]]:
+        """With no header: the column that names recordings, and the only other one."""
+        audio = [name for name in table.names if names_recording(table.column(name)[0])]
+        others = [name for name in table.names if name not in audio]
+        is_plain = len(others) == 1 and not self.text_key
+        return [
+            self.audio_key
+        ] if self.audio_key else audio, others if is_plain else self._text_names
 
     def _of_librispeech(
         self, transcripts: list[File], recordings: list[File], split: str | None
@@ -128,7 +148,14 @@ class Listing:
             if words := line.split():
                 yield words[0], " ".join(words[1:]), f"{transcript.path}, line {number}"
 
-    def _of_folders(self, recordings: list[File], split: str | None) -> list[Utterance]:
+    def _of_folders(
+        self, recordings: list[File], held_out: dict[str, str], split: str | None
+    ) -> list[Utterance]:
+        """`held_out` has the split of each path that a list takes out of the training set."""
+        if held_out and split:
+            everything = self._of_folders(recordings, {}, "train")
+            listed = [x for x in everything if held_out.get(x.file.path, "train") == split]
+            return listed + (self._of_folders(recordings, {}, split) if split != "train" else [])
         found = class_folders(recordings, split, lambda f: self._left_out([f], _LOOSE))
         if not self.labelled:
             return [Utterance(file, "") for file, _ in found]

@@ -30,8 +30,7 @@ class _Entry:
 
 
 def csv_images(tables: list[File], split: str | None, options: Options) -> ImageSource | None:
-    # Tables of other splits are not opened: a test table often has no labels.
-    opened = [t for t in tables if split is None or splits.split_in(t.name) in (None, split)]
+    opened = splits.tables_with(tables, split)
     findings = Findings()
     listed = [entry for table in opened for entry in _entries(table, options, findings)]
     entries = splits.select(listed, split, lambda entry: entry.split, _Entry.where)

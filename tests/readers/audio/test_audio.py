@@ -116,6 +116,11 @@ def test_the_fingerprint_follows_the_sound_and_the_text_but_not_the_place(tmp_pa
         ("train.csv", 'path,text\nclips/a.wav,"höher, tief"\nclips/b.flac,007\n'),
         ("train.csv", "\ufeffPath;Text\r\nclips\\a.wav; ho\u0308her,  tief\r\n;\r\nB;007\r\n"),
         ("train.tsv", "client_id\tpath\tsentence\nx\ta.wav\thöher, tief\ny\tb.flac\t007\n"),
+        ("train.txt", "path\ttext\nclips/a.wav\thöher, tief\nclips/b.flac\t007\n"),
+        ("list.TXT", "\ufeffFile\tText\r\nclips/a.wav\thöher, tief\r\nclips/b.flac\t007\r\n"),
+        ("list.txt", "clips/a.wav\thöher, tief\nclips/b.flac\t007\n"),
+        ("list.txt", "clips/a.wav|höher, tief\nclips/b.flac|007\n"),
+        ("train.csv", '"höher, tief",a.wav\n007,b.flac\n'),
         ("all.csv", 'file,text,split\na,"höher, tief",train\nb,007,train\nnone.wav,x,test\n'),
         ("train.csv", 'path,text\n{folder}/clips/a.wav,"höher,\ntief"\n./clips/b.flac,007\n'),
     ],
@@ -145,6 +150,50 @@ def test_a_fault_in_a_table_is_named(tmp_path, content, options, message):
     (tmp_path / "train.csv").write_text(content)
     with pytest.raises(ConfigError, match=message):
         read_audio(tmp_path, **options)
+
+
+@pytest.mark.parametrize("name", ["all.csv", "all.txt"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_listing_of_any_name_counts_for_more_than_the_folders_names(tmp_path, name, encoding):
+    for speaker in ("ann", "bo"):
+        tones.write(tmp_path / speaker / "1.wav", "low")
+    (tmp_path / "README.txt").write_text("Recordings, by two speakers.\nSee ann/1.wav\n")
+    (tmp_path / "lengths.csv").write_text("path,seconds\nann/1.wav,1\nbo/1.wav,1\n")
+    assert listed(tmp_path) == {"ann/1.wav": "ann", "bo/1.wav": "bo"}
+    (tmp_path / name).write_text("path\ttext\nann/1.wav\tone\nbo/1.wav\ttwo\n", encoding)
+    assert listed(tmp_path) == listed(tmp_path / name) == {"ann/1.wav": "one", "bo/1.wav": "two"}
+
+
+def test_a_list_of_paths_alone_is_input_to_predict(tmp_path):
+    for name in "ab":
+        tones.write(tmp_path / f"{name}.wav", "low")
+    (tmp_path / "new.txt").write_text("b.wav\na.wav\n")
+    assert list(listed(tmp_path / "new.txt", None, labelled=False)) == ["b.wav", "a.wav"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"validation_list.txt": "low/2.wav\n", "testing_list.txt": "low\\3.wav\r\n"},
+        {"train.csv": "path,text,split\n1,low,train\n2,low,val\n3,low,test\n"},
+        {f"{x}.txt": f"low/{i}.wav\tlow\n" for i, x in enumerate(["train", "dev", "test"], 1)},
+    ],
+    ids=["lists beside class folders", "a column in train.csv", "text files"],
+)
+def test_held_out_recordings_are_not_trained_on(tmp_path, files):
+    for number in (1, 2, 3):
+        tones.write(tmp_path / "low" / f"{number}.wav", "low")
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    for number, split in enumerate(("train", "validation", "test"), 1):
+        assert listed(tmp_path, split) == {f"low/{number}.wav": "low"}
+
+
+def test_a_list_that_holds_nothing_out_is_refused(tmp_path):
+    tones.write(tmp_path / "low" / "1.wav", "low")
+    (tmp_path / "testing_list.txt").write_text("elsewhere/1.wav\n")
+    with pytest.raises(ConfigError, match=r"testing_list\.txt names none of the recordings"):
+        read_audio(tmp_path)
 
 
 def test_text_that_looks_like_a_missing_value_stays_text(tmp_path):

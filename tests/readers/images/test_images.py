@@ -129,6 +129,13 @@ def test_a_csv_gives_the_labels(tmp_path, table):
     assert shown(read_images(path)) == shown(read_images(tmp_path)) == [(0, "dog"), (1, "cat")]
 
 
+def test_a_column_of_the_training_table_holds_images_out(tmp_path):
+    folders(tmp_path, "a.png", "b.png")
+    write(tmp_path / "train.csv", "file,label,split\na.png,x,train\nb.png,x,valid\n")
+    found = [read_images(tmp_path, split).names.tolist() for split in ("train", "validation")]
+    assert found == [["a.png"], ["b.png"]]
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [("gone.png,x", "is not in"), ("a.png,x", "could be"), ("q/a.png,", "has no label")],
