@@ -1,4 +1,4 @@
-"""Reads `predict --input` for a task that takes any arrays, in the form of its training data."""
+"""For a task that takes any arrays: `predict`'s and an export's input, in training's form."""
 
 import math
 from collections.abc import Mapping
@@ -13,15 +13,19 @@ from neurst_like.api.source import Batch, Source
 from neurst_like.api.task import Task
 from neurst_like.data.arrays import ArraySource
 from neurst_like.data.datasets import as_data, one_pass
-from neurst_like.data.preprocessing import Preprocessing
+from neurst_like.data.feed import BatchSpec
+from neurst_like.data.preprocessing import Preprocessing, has_text
 from neurst_like.errors import ConfigError
 from neurst_like.readers.arrays import npz_keys, read_npz
 from neurst_like.readers.files import File, find
+from neurst_like.readers.indexed import summaries_of
 from neurst_like.readers.store import local_path
+from neurst_like.readers.summary import TableSummary
 from neurst_like.readers.tables.cells import column_name
 from neurst_like.readers.tables.columns import TableFile
 from neurst_like.readers.tables.source import read_table
 from neurst_like.tasks.common import mapped
+from neurst_like.tasks.tables.serving import category_keys
 
 
 def training_input(task: Task, model: keras.Model | None = None) -> Any:
@@ -35,13 +39,44 @@ def training_input(task: Task, model: keras.Model | None = None) -> Any:
     return keras.utils.unpack_x_y_sample_weight(example)[0]
 
 
-def read_inputs(path: str, like: Any, as_typed: bool = False) -> Source:
+def folds_text(task: Task) -> bool:
+    """Whether the training data's text is a table's categories, folded to one spelling."""
+    said = summaries_of(task.data("train"))
+    return any(isinstance(summary, TableSummary) and summary.merged for summary in said)
+
+
+def folding(task: Task, model: keras.Model) -> Any:
+    """For an export: `model` on text that is folded first, or None if training folded none."""
+    if not folds_text(task) or Preprocessing(model).exists:  # Then an export takes no text.
+        return None
+    if not has_text((like := training_input(task, model),)):
+        return None
+
+    def prepared(part: tf.Tensor) -> tf.Tensor:
+        if part.dtype != tf.string:
+            return part
+        texts = tf.reshape(part, [-1])
+        keys = category_keys(texts)
+        # A key has one form of sigma, where a category keeps the form for the end of a word.
+        is_folded = tf.equal(keys, tf.strings.regex_replace(texts, "\u03c2", "\u03c3"))
+        categories = tf.strings.regex_replace(keys, "(\\pL)\u03c3(\\PL|$)", "\\1\u03c2\\2")
+        folded = tf.reshape(tf.where(is_folded, texts, categories), tf.shape(part))
+        return tf.ensure_shape(folded, part.shape)
+
+    spec = BatchSpec(like, (0,))
+    return tf.function(
+        lambda x: model(tf.nest.map_structure(prepared, x), training=False),
+        input_signature=[spec.nest(spec.leaves)],
+    )
+
+
+def read_inputs(path: str, like: Any, fold: bool) -> Source:
     """The examples in a `.npy` file, in `.npz` files or in a table, as `(x,)`.
 
     Each gets the structure, rank and dtypes of the batch `like`, unless that is None. Inputs that
     are a dict are looked up by name. One input is an npz file's `x` or only array, or all of a
     table's columns, in their order. A tuple of inputs is the arrays or columns in order.
-    A table's text is normalised as categories are, unless it is wanted `as_typed`.
+    With `fold`, a table's text is folded as categories are.
     """
     files = find(path)
     if files[0].suffix == ".npy":
@@ -49,7 +84,7 @@ def read_inputs(path: str, like: Any, as_typed: bool = False) -> Source:
     elif files[0].suffix == ".npz":
         source = read_npz(path, _chosen(npz_keys(files[0]), like))
     else:
-        source = _table(path, files[0], like, as_typed)
+        source = _table(path, files[0], like, fold)
     if like is None:
         return mapped(source, lambda batch, _: (batch,))
     wanted, structure = optree.tree_flatten(like)
@@ -85,7 +120,7 @@ def _npy(path: str, files: list[File]) -> Source:
     return ArraySource(array)
 
 
-def _table(path: str, first: File, like: Any, as_typed: bool) -> Source:
+def _table(path: str, first: File, like: Any, fold: bool) -> Source:
     """A table's columns, nested as `like` is."""
     if isinstance(like, Mapping):
         names: Any = {key: column_name(key) for key in like}
@@ -103,7 +138,7 @@ def _table(path: str, first: File, like: Any, as_typed: bool) -> Source:
         kinds = dict(zip(names, parts if len(parts) > 1 else parts * needed, strict=True))
     words = [name for name, array in kinds.items() if array.dtype.kind in "OSU"]
     numbers = [*kinds.keys() - words]
-    table = read_table(path, numeric=numbers, categorical=words, merge_spellings=not as_typed)
+    table = read_table(path, numeric=numbers, categorical=words, merge_spellings=fold)
 
     def nested(batch: Batch, _: np.ndarray) -> Batch:
         columns: Any = optree.tree_map(batch.__getitem__, names)

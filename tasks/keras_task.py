@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from neurst_like.api.model_task import ModelTask
@@ -11,7 +12,7 @@ from neurst_like.api.source import Source
 from neurst_like.data.feed import BatchSpec, as_tensors
 from neurst_like.data.preprocessing import Preprocessing
 from neurst_like.errors import ConfigError
-from neurst_like.tasks.inputs import read_inputs, training_input
+from neurst_like.tasks.inputs import folding, folds_text, read_inputs, training_input
 
 
 class KerasTask(ModelTask):
@@ -53,18 +54,19 @@ class KerasTask(ModelTask):
 
     def inputs(self, path: str) -> Source:
         if Preprocessing(model := self.build_model()).exists:
-            return read_inputs(path, training_input(self, model), as_typed=True)
-        return read_inputs(path, self._example_input(model))
+            return read_inputs(path, training_input(self, model), folds_text(self))
+        return read_inputs(path, self._example_input(model), folds_text(self))
 
     def serving(self, model: keras.Model) -> Any:
         """Keras can't export a model that only its own `train_step` has used: it has no shapes."""
-        if getattr(model, "inputs", None):
-            return None
+        if (serve := folding(self, model)) or getattr(model, "inputs", None):
+            return serve
         _require_call(model, "export")
         if (example := self._example_input(model)) is None:
             raise ConfigError(
                 f"{type(model).__name__} can't be called on its training data, so the shape of its "
-                "input is not known. Open model.keras, and export the part that you need."
+                "input is not known. Give it an `input_spec` with a shape, or open model.keras and "
+                "export the part that you need."
             )
         spec = BatchSpec(example, (0,))
         return tf.function(
@@ -72,11 +74,14 @@ class KerasTask(ModelTask):
         )
 
     def _example_input(self, model: keras.Model) -> Any:
-        """A training example's `x`, unless `model` takes something else, as a GAN takes noise."""
+        """A training example's `x`, or else what `model` says that it takes, as a GAN's noise."""
         example = training_input(self, model)
         try:
             model.predict_step((as_tensors(example),))
         except (ValueError, TypeError, NotImplementedError, tf.errors.InvalidArgumentError):
+            spec = model.input_spec
+            if isinstance(spec, keras.InputSpec) and spec.shape and None not in spec.shape[1:]:
+                return np.zeros((1, *spec.shape[1:]), spec.dtype or "float32")
             return None
         return example
 

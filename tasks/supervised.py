@@ -10,10 +10,9 @@ from neurst_like.api.keras_terms import get_loss, get_metrics, summed_loss
 from neurst_like.api.model_task import ModelTask
 from neurst_like.api.source import Source
 from neurst_like.api.task import Objective
-from neurst_like.data.preprocessing import Preprocessing, has_text
 from neurst_like.errors import ConfigError
 from neurst_like.step.keras_objective import KerasObjective
-from neurst_like.tasks.inputs import read_inputs, training_input
+from neurst_like.tasks.inputs import folding, folds_text, read_inputs, training_input
 
 
 class SupervisedTask(ModelTask):
@@ -72,9 +71,10 @@ class SupervisedTask(ModelTask):
         return get_metrics(self._metrics)
 
     def inputs(self, path: str) -> Source:
-        like = training_input(self)
-        tokenises = has_text((like,)) and Preprocessing(self.build_model()).exists
-        return read_inputs(path, like, as_typed=tokenises)
+        return read_inputs(path, training_input(self), folds_text(self))
+
+    def serving(self, model: keras.Model) -> Any:
+        return folding(self, model)
 
 
 def _is_one_loss(loss: Any) -> bool:

@@ -25,6 +25,7 @@ class DigitsGAN(keras.Model):
         self.seeds = keras.random.SeedGenerator(0)
         self.d_tracker = keras.metrics.Mean(name="d_loss")
         self.g_tracker = keras.metrics.Mean(name="g_loss")
+        self.input_spec = keras.InputSpec(shape=(None, _DIGITS + noise_size))  # For `export`.
         self.built = True
 
     def compile(self, d_optimizer: keras.Optimizer, g_optimizer: keras.Optimizer) -> None:

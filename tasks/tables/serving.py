@@ -31,7 +31,7 @@ def encoded(schema: TableSchema, columns: Mapping[str, tf.Tensor]) -> dict[str, 
         for name, texts in zip(dated, _together(_folded, columns, dated), strict=True)
     }
     numbers |= {name: _finite(columns[name], name) for name in schema.numeric if name not in dated}
-    tidy = _category_keys if schema.merge_spellings else spellings
+    tidy = category_keys if schema.merge_spellings else spellings
     keys = _together(tidy, columns, schema.categorical)
     groups = {
         "numeric": [tf.cast(x, tf.float32) for x in schema.features(numbers, tf)],
@@ -77,7 +77,7 @@ def _folding() -> dict[str, str]:
     return {x: " " if x.isspace() else x.lower() for x in changed} | cells.REPLACED | sigmas
 
 
-def _category_keys(texts: tf.Tensor) -> tf.Tensor:
+def category_keys(texts: tf.Tensor) -> tf.Tensor:
     """As `TableSchema.key`."""
     texts = _folded(texts)
     is_thousands = tf.strings.regex_full_match(texts, cells.THOUSANDS)

@@ -3,8 +3,11 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from neurst_like import ConfigError, SupervisedTask
+from neurst_like.data.arrays import ArraySource
+from neurst_like.readers import read_table
 
 X = np.arange(6, dtype=np.float32).reshape(3, 2)
 NAMED = {"Wind Speed": X[:, :1], "city": np.array(["a", "b", "c"]), "id": np.int32([7, 8, 9])}
@@ -39,6 +42,25 @@ def test_named_inputs_are_found_by_name_and_others_by_order(tmp_path):
         assert read(name, NAMED)["id"].dtype == np.int32
     np.savez("two.npz", z=X, a=X[:, 0])
     assert len(read("two.npz", (X, X[:, 0]))) == 2
+
+
+@pytest.mark.parametrize("kind", ["arrays", "table"])
+def test_text_reaches_the_model_as_it_did_in_training(tmp_path, kind):
+    cities = ["Paris", "S\u00e3o  Paulo", "\u0392\u039f\u039b\u039f\u03a3", "k\u03c3", "1.50"]
+    rows = "".join(f"{city},{number}\n" for number, city in enumerate(cities))
+    (tmp_path / "x.csv").write_text("city,y\n" + rows, encoding="utf-8")
+    train = ArraySource(({"city": np.array(cities, object)}, np.arange(5.0)))
+    if kind == "table":
+        train = read_table("x.csv", "y", categorical=["city"])
+    seen = train.read(np.arange(5))[0]["city"].tolist()
+    assert (seen == cities) == (kind == "arrays")
+
+    city = keras.Input((), dtype="string", name="city")
+    model = keras.Model({"city": city}, keras.layers.StringLookup(vocabulary=seen)(city))
+    task = SupervisedTask(lambda: model, "mse", train)
+    assert task.inputs("x.csv").read(np.arange(5))[0]["city"].tolist() == seen
+    serve = task.serving(model) or model
+    assert serve({"city": tf.constant(cities)}).numpy().tolist() == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,16 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import keras
 import pytest
+import tensorflow as tf
 
+from support import shipping
 from support.commands import result, train
 from support.presets import labelled, preset, write_table
+from support.shipping import succeeds
 
 pytestmark = pytest.mark.cluster
 
@@ -20,12 +25,6 @@ model = tf.saved_model.load(sys.argv[1])
 found = model.serve(tf.constant(sys.argv[3:]))[sys.argv[2]]
 print(json.dumps([text.decode() for text in found.numpy()]))
 """
-
-
-def succeeds(cli, *arguments):
-    done = cli(*arguments)
-    assert done.status == 0, done.err
-    return done
 
 
 def served(cli, run, column, texts, *flags):
@@ -61,6 +60,32 @@ def test_lora_has_one_hash_on_two_engines_and_across_a_resume(cli, tmp_path):
     adapter = f"--weights={whole}/adapter.safetensors"
     exported = served(cli, whole, "generation", ["card", "cash"], adapter)
     assert exported == predicted(cli, whole, "generation", ["card", "cash"])
+
+
+@pytest.mark.parametrize("name", ["text_classification", "causal_lm"])
+def test_an_export_gives_what_predict_does_on_awkward_input(name, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    awkward = ["  lost card\xa0", "cafe\u0301\r\nfee", "\u732b\U0001f642", "atm fee " * 20]
+    texts, topics = labelled(24)
+    if name == "causal_lm":
+        task, backbone, column, target = "CausalLMTask", "gpt2", "prompt", "answer"
+    else:
+        task, backbone, column, target = "TextClassificationTask", "bert", "text", "label"
+    write_table(Path("data/train.csv"), **{column: [text[:9] for text in texts], target: topics})
+    new = write_table(Path("data/test.csv"), **{column: awkward, target: topics[:4]})
+    bindings = ["DATA = 'data'", f"BACKBONE = '{preset(backbone)}'", "STEPS = 4", "WARMUP = 1"]
+    bindings += [f"{task}.max_length = 24", "Trainer.micro_batch_tokens = 48", "RATE = 0.01"]
+    run = shipping.trained(cli, name, *bindings)
+
+    columns = shipping.predicted(cli, run, f"--input={new}")
+    assert columns["cut"] == [False, False, False, True]
+    export = shipping.exported(cli, run)
+    shipping.assert_same_outputs(export.serve(tf.constant(awkward)), columns)
+    shipping.assert_same_outputs(shipping.predicted(cli, run, "--split=test"), columns)
+    if name == "causal_lm":  # As docs/pretrained.md shows it.
+        model = keras.saving.load_model(run / "model.keras")
+        model.compile(sampler="top_k")
+        assert model.generate("Two dogs", max_length=20).startswith("Two dogs")
 
 
 def test_a_real_encoder_is_fine_tuned_and_exported(cli, tmp_path):

@@ -225,6 +225,17 @@ def test_long_lines_are_left_out_of_training_but_cut_elsewhere_with_a_warning(co
     assert "are cut" in caplog.text
 
 
+@pytest.mark.parametrize("name", ["translation", "masked_lm"])
+def test_a_split_marks_the_rows_whose_input_is_cut(configured, tmp_path, name):
+    task, long = configured(name), "a dog runs " * 20
+    for path in (tmp_path / name).glob("val.*"):
+        path.unlink()
+    (tmp_path / name / "val.en").write_text(f"a dog\n{long}\na ball\n")
+    if name == "translation":
+        (tmp_path / name / "val.de").write_text(f"{long}\nein Hund\nein Ball\n")
+    assert task.data("validation").places()["cut"].tolist() == [False, True, False]
+
+
 def test_a_file_without_its_translation_is_refused(configured, tmp_path):
     task = configured("translation")
     (tmp_path / "translation" / "val.de.gz").unlink()
