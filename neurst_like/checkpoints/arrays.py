@@ -16,6 +16,7 @@ import numpy as np
 
 from neurst_like.step.sharding.rows import common, in_pieces, matrix_shape, places
 
+RAW_FILE = "arrays.bin"
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
 
 
@@ -77,7 +78,7 @@ class LazyArrays(Mapping[str, np.ndarray]):
         return len(self.stored)
 
 
-def of_version_2(folder: Path, content: dict[str, Any]) -> dict[str, StoredArray]:
+def in_safetensors(folder: Path, content: dict[str, Any]) -> dict[str, StoredArray]:
     """A safetensors file is the length of a JSON header, that header, and then the bytes."""
     found: dict[str, StoredArray] = {}
     for entry in content["files"]:
@@ -97,9 +98,9 @@ def of_version_2(folder: Path, content: dict[str, Any]) -> dict[str, StoredArray
     return found
 
 
-def of_version_1(folder: Path, content: dict[str, Any]) -> dict[str, StoredArray]:
+def in_raw_file(folder: Path, content: dict[str, Any]) -> dict[str, StoredArray]:
     """Format 1 has one file of raw arrays, end to end, in the manifest's order."""
-    found, path, offset = {}, folder / content["files"][0]["name"], 0
+    found, path, offset = {}, folder / RAW_FILE, 0
     for entry in content["arrays"]:
         dtype = np.dtype(entry["dtype"])
         found[entry["name"]] = _whole(path, offset, entry["shape"], dtype)

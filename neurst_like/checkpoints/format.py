@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from neurst_like.checkpoints.arrays import LazyArrays, StoredArray, of_version_1, of_version_2
+from neurst_like.checkpoints import migrations
+from neurst_like.checkpoints.arrays import LazyArrays, StoredArray, in_raw_file, in_safetensors
 from neurst_like.errors import ConfigError
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
-_VERSION_1_ARRAYS = "arrays.bin"
 
 
 class DamagedError(Exception):
@@ -103,7 +103,7 @@ def write_manifest(
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """The checked content of the manifest, with its `format_version`. No array is read."""
+    """The manifest's checked content in today's form, and its `format_version`. Reads no array."""
     try:
         with _reading(folder / MANIFEST):
             manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -115,8 +115,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             )
         if manifest["sha256"] != _sha256(content):
             raise DamagedError(f"{MANIFEST} fails its checksum")
-        if version == 1:
-            content["files"] = [{"name": _VERSION_1_ARRAYS, "sha256": content["arrays_sha256"]}]
+        content = migrations.upgraded(content, version)
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
         raise DamagedError(f"{MANIFEST} is cut short or garbled") from None
     return content | {"format_version": version}
@@ -136,7 +135,7 @@ def read(folder: Path) -> Checkpoint:
     """A whole checkpoint, whose arrays stay on disk until they are asked for."""
     content = verify(folder)
     version = content["format_version"]
-    stored = (of_version_1 if version == 1 else of_version_2)(folder.absolute(), content)
+    stored = (in_raw_file if version == 1 else in_safetensors)(folder.absolute(), content)
     return Checkpoint(content["step"], content["facts"], LazyArrays(stored), version)
 
 

@@ -14,9 +14,8 @@ from neurst_like.api.observer import Observer
 from neurst_like.checkpoints import identity, layer_state, sharded
 from neurst_like.checkpoints.best import Best, Ranking
 from neurst_like.checkpoints.format import Checkpoint
-from neurst_like.checkpoints.migration import migrated
 from neurst_like.checkpoints.names import LAYERS, MODEL, OPTIMIZERS
-from neurst_like.checkpoints.state import SOLE_OPTIMIZER, Optimizers, TrainState, by_name
+from neurst_like.checkpoints.state import SOLE_OPTIMIZER, TrainState
 from neurst_like.checkpoints.store import Store
 from neurst_like.cluster import memory
 from neurst_like.errors import ConfigError
@@ -32,15 +31,19 @@ class RunFacts:
 
     Attributes:
         identity: A difference here is refused.
-        arithmetic: A difference here changes the result, and gets a warning.
+        arithmetic: A difference here takes effect, and is named in a warning.
         conditions: A difference here changes exact mode's bits, and gets a warning in that mode.
         learning_rate: As configured, or None for a schedule. With several optimizers, by name.
+        settings: What else shapes a run, such as its callbacks. These may change while it lasts.
+
+    A run that has ended is refused if anything but its conditions differs.
     """
 
     identity: dict[str, Any]
     arithmetic: dict[str, Any]
     conditions: dict[str, Any]
     learning_rate: float | Mapping[str, float | None] | None
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class CheckpointManager:
@@ -55,6 +58,9 @@ class CheckpointManager:
         backend: Every rank makes a manager, and calls the methods that are collectives.
         observer: Gets the notices and warnings of a resume.
         folder_setting: What the user set `folder` with, for messages.
+
+    Attributes:
+        saves: Whether the chief has a folder. Making a manager is a collective.
     """
 
     def __init__(
@@ -81,8 +87,10 @@ class CheckpointManager:
         self._best_is_stale_after: int | None = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
         self._pending: concurrent.futures.Future[None] | None = None
+        self._optimizers = identity.with_held(variables.optimizers)
+        self.saves = backend.peers.broadcast_object(folder is not None)
 
-    def resume(self, last_step: int, optimizers: Optimizers) -> Checkpoint | None:
+    def resume(self, last_step: int) -> Checkpoint | None:
         """A collective: loads the variables, and returns the rest of the newest checkpoint."""
         found = self._store.latest(self._observer.warn) if self._store else None
         stored = None
@@ -93,9 +101,12 @@ class CheckpointManager:
             state = layer_state.from_arrays(found.arrays)
             layer_state.load(self.variables.model, state, f"checkpoint {found.step}")
             if found.has_ended(last_step):
-                self._warn_of_no_step(found)
+                self._observer.warn(
+                    f"No step was taken: this run had already ended, at step {found.step}. To "
+                    f"train anew, {self._elsewhere}."
+                )
             else:
-                self._go_on(found, optimizers)
+                self._go_on(found)
             loaded = (MODEL, OPTIMIZERS, LAYERS)
             others = [name for name in found.arrays if not name.startswith(loaded)]
             found = dataclasses.replace(found, arrays={name: found.arrays[name] for name in others})
@@ -108,6 +119,31 @@ class CheckpointManager:
             sharded.load(stored, folder, self.variables.sharded, self._backend)
             memory.release_freed()  # Or the steps' buffers would come on top of the start's.
         return self._backend.peers.broadcast_object(found)
+
+    def require_unchanged(self, found: Checkpoint) -> None:
+        """For a run that has ended, whose result would pass for that of the present settings."""
+        before = found.facts["learning_rate"]
+        changes = [
+            f"the {_rate_of(name)} is {before[name]:g} in the checkpoint and {rate:g} now"
+            for name, rate in self._changed_rates(found).items()
+            if before[name] is not None
+        ]
+        if (
+            changes := changes
+            + self._changes(found, "arithmetic")
+            + self._changes(found, "settings")
+        ):
+            raise ConfigError(
+                f"This folder's run has ended, at step {found.step}, with other settings: "
+                f"{'; '.join(changes[:3])}. To train anew, {self._elsewhere}. To go on with the "
+                "new settings, ask for more steps or epochs."
+            )
+
+    def set_configured_rates(self) -> None:
+        """Gives the optimizers the rates that they were made with, in place of the saved ones."""
+        for name, rate in self._rates.items():
+            if rate is not None:
+                self._optimizers[name].learning_rate = rate
 
     def save(self, step: int, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         """A collective: saves the variables, with the caller's own `facts` and `arrays`.
@@ -231,8 +267,13 @@ class CheckpointManager:
 
     def _accepted(self, found: Checkpoint, folder: Path, last_step: int) -> Checkpoint:
         """`found` with its arrays under the variables' present names, unless it is refused."""
-        found, renames = self.variables.under_present_names(migrated(found, self.variables))
-        if refused := self._changes(found, "identity") or self.variables.misfits(found):
+        found, renames = self.variables.under_present_names(found)
+        before, now = found.facts["arithmetic"], self._facts.arithmetic
+        settings = (key for key in now if key.startswith(OPTIMIZERS))
+        new_settings = any(before.get(key, now[key]) != now[key] for key in settings)
+        if refused := self._changes(found, "identity") or self.variables.misfits(
+            found, new_settings
+        ):
             raise ConfigError(
                 f"Can't resume the run in {folder}: {'; '.join(refused[:3])}. "
                 f"Undo that, or {self._elsewhere}."
@@ -242,41 +283,39 @@ class CheckpointManager:
                 f"The run in {folder} is at step {found.step}, past the {last_step} asked for. "
                 f"Ask for more steps, or {self._elsewhere}."
             )
+        if found.has_ended(last_step):
+            self.require_unchanged(found)
         if renames:
             pairs = listed([f"{old} as {new}" for old, new in renames.items()])
             self._observer.warn(f"Weights have been renamed, and are matched by order: {pairs}.")
         return found
 
     def _changes(self, found: Checkpoint, group: str) -> list[str]:
-        theirs, mine = {**identity.IMPLIED, **found.facts[group]}, getattr(self._facts, group)
+        theirs, mine = found.facts[group], getattr(self._facts, group)
         return identity.differences(theirs, mine, "in the checkpoint", "now")
 
     def _changed_rates(self, found: Checkpoint) -> dict[str, float]:
         before = found.facts["learning_rate"]
-        rates = self._rates.items()
-        return {name: rate for name, rate in rates if rate is not None and rate != before.get(name)}
+        rates = ((name, rate) for name, rate in self._rates.items() if rate is not None)
+        return {name: rate for name, rate in rates if rate != before.get(name, rate)}
 
-    def _go_on(self, found: Checkpoint, optimizers: Optimizers) -> None:
+    def _go_on(self, found: Checkpoint) -> None:
         changes = self._changes(found, "arithmetic")
         if self._facts.arithmetic.get("exact"):
             changes += self._changes(found, "conditions")
         for change in changes:
             self._observer.warn(f"The result will differ from an unbroken run's: {change}.")
         self._observer.notice(f"Resuming from step {found.step}.")
+        graphs = {key for key in found.facts["identity"] if key.startswith(identity.GRAPHS)}
+        if graphs - self._facts.identity.keys():
+            self._observer.notice(
+                "A version, the precision or the kind of device has changed, so the model and the "
+                "loss are compared by their layers and settings, and not by their code."
+            )
         # The saved rate may have decayed on a plateau, but a change to the config wins.
         for name, rate in self._changed_rates(found).items():
-            by_name(optimizers)[name].learning_rate = rate
+            self._optimizers[name].learning_rate = rate
             self._observer.notice(f"The configured {_rate_of(name)} has changed, to {rate:g}.")
-
-    def _warn_of_no_step(self, found: Checkpoint) -> None:
-        unused = [f"the {_rate_of(k)} is {v:g} now" for k, v in self._changed_rates(found).items()]
-        unused += self._changes(found, "arithmetic")
-        detail = f" ({'; '.join(unused)})" if unused else ""
-        self._observer.warn(
-            f"No step was taken: this run had already ended, at step {found.step}. The result is "
-            f"that of its earlier settings, whatever has changed since{detail}. To train anew, "
-            f"{self._elsewhere}."
-        )
 
 
 def _rate_of(optimizer: str) -> str:

@@ -67,9 +67,12 @@ def load(
     backend: Backend,
 ) -> None:
     """Gives each replica its rows. The chief gives the arrays, and the `folder` above them."""
-    arrays = backend.peers.broadcast_object(stored and {name: stored[name] for name in sharded})
+    arrays = backend.peers.broadcast_object(
+        stored and {n: stored[n] for n in sharded if n in stored}
+    )
     if arrays is None:
         return
+    sharded = {name: sharded[name] for name in arrays}  # A new slot keeps its first values.
     rank, (_, blind) = backend.topology.rank, _shared(folder, backend)
     if rank not in blind:
         for name, shards in sharded.items():

@@ -1,6 +1,7 @@
 """The variables of a run by name: copying them out, loading them, and keeping replicas equal."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +13,7 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.api.backend import Backend
-from neurst_like.checkpoints import layer_state, names
+from neurst_like.checkpoints import layer_state, migrations, names
 from neurst_like.checkpoints.format import Checkpoint, Part
 from neurst_like.checkpoints.names import MODEL, OPTIMIZERS
 from neurst_like.collectives.peers import CollectiveKind
@@ -23,6 +24,7 @@ from neurst_like.step.sharding.rows import matrix_shape
 
 SOLE_OPTIMIZER = "optimizer"
 _VALUES_AT_ONCE = 1 << 22
+_AVERAGE = "/average"
 _DRIFT = (
     "Something other than the step changes them on one rank: a callback that not all ranks were "
     "given, or faulty hardware."
@@ -57,6 +59,7 @@ class TrainState:
         base: Iterable[keras.Variable] = (),
     ) -> None:
         self.model = model
+        self.optimizers = optimizers
         self._backend = backend
         self._weight_names = names.of_weights([weight.path for weight in model.weights], model)
         name_of = dict(zip(map(id, model.weights), self._weight_names, strict=True))
@@ -89,6 +92,11 @@ class TrainState:
 
     def under_present_names(self, saved: Checkpoint) -> tuple[Checkpoint, dict[str, str]]:
         """`saved` with the names that its weights have now, and those that differ, old to new."""
+        if saved.version == 1:
+            trained_now = set(self.trained.get(SOLE_OPTIMIZER, ()))
+            new = migrations.format_1_names(saved.facts["paths"], self.model, trained_now)
+            saved = saved.renamed(new.renames)
+            saved = dataclasses.replace(saved, facts=saved.facts | {"paths": new.paths})
         before = [name.removeprefix(MODEL) for name in saved.facts["paths"]]
         renames = names.renames(before, self._weight_names)
         saved = saved.renamed({name: names.with_renames(name, renames) for name in saved.arrays})
@@ -102,8 +110,11 @@ class TrainState:
             facts["base"] = base | {"arrays": left_out}
         return Checkpoint(saved.step, facts, saved.arrays), renames
 
-    def misfits(self, saved: Checkpoint) -> list[str]:
-        """Why `saved` can't be loaded, if it can't: its state is that of other weights."""
+    def misfits(self, saved: Checkpoint, new_settings: bool) -> list[str]:
+        """Why `saved` can't be loaded, if it can't: its state is that of other weights.
+
+        With `new_settings`, such as a momentum, an optimizer may have gained or lost slots.
+        """
         found = []
         for key, weights in saved.facts["trained"].items():
             before, now = set(weights), set(self.trained.get(key, weights))
@@ -115,10 +126,16 @@ class TrainState:
             return found
         held = {*saved.arrays, *saved.facts.get("base", {}).get("arrays", ())}
         held |= self._not_in_format_1
-        if missing := [name for name in self.named if name not in held]:
-            found.append(f"the checkpoint has no {listed(missing)}")
         slots = [name for name in saved.arrays if name.startswith(OPTIMIZERS)]
-        if spare := [name for name in slots if name not in self.named]:
+        if new_settings and saved.facts["trained"]:
+            # A moving average starts from the whole weight, which a share of it can't.
+            new = (name for name in self.named if name.startswith(OPTIMIZERS))
+            held.update(name for name in new if name in self._whole or not name.endswith(_AVERAGE))
+            slots = []
+        # A rate is a variable only if it is a number, and may give way to a schedule.
+        if missing := [name for name in self.named if name not in held and not _is_rate(name)]:
+            found.append(f"the checkpoint has no {listed(missing)}")
+        if spare := [name for name in slots if name not in self.named and not _is_rate(name)]:
             found.append(f"only the checkpoint has {listed(spare)}")
         return found or self._other_base(saved)
 
@@ -127,6 +144,9 @@ class TrainState:
         for name, variable in self._whole.items():
             if name in arrays:  # Or else it is of the frozen base, or newer than the checkpoint.
                 variable.assign(arrays[name])
+            elif name.startswith(OPTIMIZERS) and name.endswith(_AVERAGE):  # `use_ema` is new.
+                weight = name.removesuffix(_AVERAGE).split("/", 2)[2]
+                variable.assign(self._weights[MODEL + weight])
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -280,6 +300,10 @@ def sha256_of(weights: Iterable[keras.Variable]) -> str:
         for piece in split.pieces() if split else [shards.as_array(tf.convert_to_tensor(weight))]:
             sha.update(piece.reshape(-1).view(np.uint8).data)
     return sha.hexdigest()
+
+
+def _is_rate(name: str) -> bool:
+    return name.startswith(OPTIMIZERS) and name.split("/")[2].partition("#")[0] == "learning_rate"
 
 
 def _checksum(variable: tf.Variable) -> tf.Tensor:

@@ -35,6 +35,36 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers())
 
 
+def wiring(model: keras.Layer) -> list[tuple[keras.Layer, list[list[keras.Layer]]]]:
+    """For each layer of a functional model, and each call of it, the layers that feed that call.
+
+    Plain operations between layers are looked through. The model itself stands for its outputs.
+    """
+    if not isinstance(model, keras.Function):
+        return []
+    sources: dict[int, list[keras.Layer]] = {}  # By the id of a tensor.
+    calls: dict[keras.Layer, list[list[keras.Layer]]] = {}
+
+    def feeding(tensors: Sequence[Any]) -> list[keras.Layer]:
+        return list(dict.fromkeys(x for tensor in tensors for x in sources.get(id(tensor), ())))
+
+    for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True):
+        for node in nodes:
+            found = feeding(node.input_tensors)
+            if isinstance(node.operation, keras.Layer):
+                calls.setdefault(node.operation, []).append(found)
+                found = [node.operation]
+            sources.update(dict.fromkeys(map(id, node.outputs), found))
+    return [*calls.items(), (model, [feeding(model.outputs)])]
+
+
+def given_loss(loss: keras.Loss) -> tuple[Any, Any]:
+    """The `loss` and `loss_weights` that a compiled loss was made from. Any other is itself."""
+    if isinstance(loss, compile_utils.CompileLoss):
+        return loss._user_loss, loss._user_loss_weights
+    return loss, None
+
+
 def saves_more(layer: keras.Layer) -> bool:
     """Whether Keras's saving and loading do more for `layer` than copy its weights."""
     # These override the methods only for LoRA and quantization, which are all in the weights.

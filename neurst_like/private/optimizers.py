@@ -1,8 +1,21 @@
 """Private names of Keras's optimizers."""
 
+from typing import Any
+
 import keras
 
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that `optimizer` was built for."""
     return list(optimizer._trainable_variables)
+
+
+def configured_rate(optimizer: keras.Optimizer) -> Any:
+    """The variable, the schedule or the function that gives its learning rate."""
+    return optimizer._learning_rate
+
+
+def weight_decay_pattern(optimizer: keras.Optimizer) -> list[str]:
+    """The names that were given to `exclude_from_weight_decay`."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return sorted(pattern.pattern.split("|")) if pattern else []

@@ -101,5 +101,5 @@ def _was_trained_on(train: object, run: Path) -> bool:
     for step in reversed(store.steps()):
         with contextlib.suppress(DamagedError):
             identity = read_manifest(store.folder / str(step))["facts"]["identity"]
-            return identity.get("training data") == train.fingerprint()
+            return identity.get("data/training_data") == train.fingerprint()
     return False

@@ -1,6 +1,6 @@
 """Runs Keras callbacks on every rank, for training and for evaluation, and saves their state."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ from neurst_like.api.backend import Backend
 from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.errors import ConfigError
 from neurst_like.step.sharding.optimizer import sharding_of
+from neurst_like.training.callback_state import CallbackState
 from neurst_like.training.monitors import StopAtTarget, require_logged
 
 Logs = dict[str, Any]
@@ -27,17 +28,20 @@ _BATCH_HOOKS = {
     "train": ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end"),
     "test": ("on_test_batch_begin", "on_test_batch_end"),
 }
-# Keras flips the sign of `min_delta` on first use, and would flip a restored one back.
-_NOT_STATE = ("min_delta",)
-
-
-class NotPlainError(Exception):
-    """The value is not made of numbers, strings, arrays, lists and dicts."""
 
 
 def writes_files(callback: keras.callbacks.Callback) -> bool:
     """Whether only the chief runs it. A callback of one's own says so with `chief_only = True`."""
     return bool(getattr(callback, "chief_only", isinstance(callback, _WRITERS)))
+
+
+def by_name(callbacks: Sequence[keras.callbacks.Callback]) -> dict[str, keras.callbacks.Callback]:
+    """Under names that are the same after a restart, such as `EarlyStopping.0`."""
+    named = {}
+    for index, callback in enumerate(callbacks):
+        same_type = sum(type(other) is type(callback) for other in callbacks[:index])
+        named[f"{type(callback).__name__}.{same_type}"] = callback
+    return named
 
 
 def _has_batch_hooks(callbacks: Sequence[keras.callbacks.Callback], mode: str) -> bool:
@@ -53,9 +57,6 @@ def _has_batch_hooks(callbacks: Sequence[keras.callbacks.Callback], mode: str) -
 
 class Callbacks:
     """This rank's callbacks. Those that write files, and the progress bar, are the chief's alone.
-
-    The state of a callback is every plain attribute that has changed since training began. So
-    best scores and counters are restored, while a setting such as `patience` follows the script.
 
     Making one is a collective.
 
@@ -91,11 +92,11 @@ class Callbacks:
                 "training all the same."
             )
         self._model = model
-        self._named = {}
-        for index, callback in enumerate(listed):
-            same_type = sum(type(other) is type(callback) for other in listed[:index])
-            if backend.is_chief or not writes_files(callback):
-                self._named[f"{type(callback).__name__}.{same_type}"] = callback
+        self._named = {
+            name: callback
+            for name, callback in by_name(listed).items()
+            if backend.is_chief or not writes_files(callback)
+        }
         mine = list(self._named.values())
         self._verbose = (1 if verbose == "auto" else verbose) if backend.is_chief else 0
         self.hooks = keras.callbacks.CallbackList(
@@ -114,7 +115,7 @@ class Callbacks:
             for ranks in zip(*backend.peers.all_gather_object(needs, kind), strict=True)
         )
         self._strict = False
-        self._initial: dict[str, dict[str, Any]] = {}
+        self._state: CallbackState | None = None
 
     @property
     def stop_training(self) -> bool:
@@ -141,13 +142,16 @@ class Callbacks:
             if names is not None and isinstance(callback, _MONITORS):
                 require_logged(type(callback).__name__, callback.monitor, names)
 
-    def begin(self, resuming: bool, saves: bool) -> None:
+    def begin(self, resuming: bool, saved: Iterable[keras.Variable] | None) -> None:
+        """Calls `on_train_begin`. `saved` are the variables in checkpoints, if any are written."""
         for callback in self._named.values():
             if resuming and isinstance(callback, keras.callbacks.CSVLogger):
                 callback.append = True
         self.stop_training = False
+        self._state = None if saved is None else CallbackState(self._named, saved)
         self.hooks.on_train_begin()
-        self._initial = self._attributes({}) if saves else {}
+        if self._state:
+            self._state.begun()
 
     def before_steps(self, batch: int) -> None:
         if self.train_interval:
@@ -164,36 +168,18 @@ class Callbacks:
             self.require_able_to_act(logs)
         self.hooks.on_epoch_end(epoch, logs)
 
+    def require_savable(self) -> None:
+        """Refuses a callback whose state is sure to be lost at a resume."""
+        if self._state:
+            self._state.require_savable()
+
     def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The changed attributes, and the arrays that they refer to."""
-        arrays: dict[str, np.ndarray] = {}
-        changed = {
-            name: {
-                key: value
-                for key, value in attributes.items()
-                if value != self._initial[name].get(key, ...) or "'array'" in repr(value)
-            }
-            for name, attributes in self._attributes(arrays).items()
-        }
-        return changed, arrays
+        return self._state.saved() if self._state else ({}, {})
 
     def restore(self, state: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-        for name, callback in self._named.items():
-            for key, value in state.get(name, {}).items():
-                setattr(callback, key, _decode(value, arrays))
-
-    def _attributes(self, arrays: dict[str, np.ndarray]) -> dict[str, dict[str, Any]]:
-        found: dict[str, dict[str, Any]] = {name: {} for name in self._named}
-        for name, callback in self._named.items():
-            if isinstance(callback, keras.callbacks.CSVLogger | keras.callbacks.TensorBoard):
-                continue  # Their attributes describe open files.
-            for key, value in vars(callback).items():
-                if key not in _NOT_STATE and key != "params":
-                    try:
-                        found[name][key] = _encode(value, f"callbacks/{name}/{key}", arrays)
-                    except NotPlainError:
-                        continue
-        return found
+        if self._state:
+            self._state.restore(state, arrays)
 
 
 def as_list(callbacks: Any) -> list[Any]:
@@ -217,29 +203,3 @@ def check(callbacks: Any) -> list[keras.callbacks.Callback]:
                 "checkpoints in its model_dir."
             )
     return listed
-
-
-def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufV":
-        arrays[name] = np.array(value)
-        return {"array": name}
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if type(value) in (list, tuple):
-        items = [_encode(item, f"{name}/{i}", arrays) for i, item in enumerate(value)]
-        return {type(value).__name__: items}
-    if type(value) is dict:
-        return {"dict": _encode(list(value.items()), name, arrays)}
-    raise NotPlainError
-
-
-def _decode(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
-    if not isinstance(value, dict):
-        return value
-    ((kind, content),) = value.items()
-    if kind == "array":
-        return arrays[content].copy()[()]
-    if kind == "dict":
-        return dict(_decode(content, arrays))
-    items = [_decode(item, arrays) for item in content]
-    return tuple(items) if kind == "tuple" else items

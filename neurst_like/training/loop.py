@@ -92,7 +92,7 @@ class Loop:
         """Starts the callbacks, and goes on from `found`, whose variables are loaded already."""
         self.programs.follow_layer_state()
         if found is None or self.checkpoints is None:
-            self.callbacks.begin(resuming=False, saves=self.checkpoints is not None)
+            self._begin_callbacks(resuming=False)
             self._retrace()
             return
         self.feed.restore(found.step, found.facts["position"])
@@ -101,7 +101,9 @@ class Loop:
         self._saved_step, self._is_first_step = found.step, False
         # What these hooks do to the variables, such as decay the rate, is in the checkpoint.
         with self.checkpoints.variables.unchanged():
-            self.callbacks.begin(resuming=True, saves=True)
+            self.checkpoints.set_configured_rates()  # A callback may note the rate that it finds.
+            self._begin_callbacks(resuming=True)
+        with self.checkpoints.variables.unchanged():
             if self.feed.batch or found.facts.get("in_epoch"):
                 self._begin_epoch()
         self.callbacks.restore(found.facts["callbacks"], found.arrays)
@@ -163,6 +165,14 @@ class Loop:
             if self.checkpoints:
                 self.checkpoints.offer(self.feed.step, self.summaries.logs(self._validation))
         return self._validation
+
+    def _begin_callbacks(self, resuming: bool) -> None:
+        if not (self.checkpoints and self.checkpoints.saves):
+            self.callbacks.begin(resuming, None)
+            return
+        variables = self.checkpoints.variables
+        self.callbacks.begin(resuming, [*variables.model.weights, *variables.named.values()])
+        self.callbacks.require_savable()
 
     def _train(self) -> Stop | None:
         feed, stop = self.feed, self._agreed_stop()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import keras
 
 from neurst_like.api.backend import Alone, Backend
+from neurst_like.api.model_task import ModelTask
 from neurst_like.api.observer import Observer, Observers
 from neurst_like.api.task import Task
 from neurst_like.checkpoints import identity, layer_state
@@ -22,6 +23,7 @@ from neurst_like.console import Console
 from neurst_like.data.batches import Batches
 from neurst_like.readers.indexed import summaries_of
 from neurst_like.readers.summary import Summary
+from neurst_like.redaction import redact
 from neurst_like.remote.mirror import working_folder
 from neurst_like.run_folder import assets, data_summary, held_out
 from neurst_like.run_folder.outputs import Outputs, Result, weights_sha256
@@ -29,8 +31,8 @@ from neurst_like.step.patterns import base_of
 from neurst_like.step.step import Stop
 from neurst_like.step.tables import storage
 from neurst_like.training import settings
-from neurst_like.training.callbacks import Callbacks
-from neurst_like.training.facts import run_facts
+from neurst_like.training.callbacks import Callbacks, as_list
+from neurst_like.training.facts import callback_facts, loss_facts, run_facts
 from neurst_like.training.feed import TaskFeed
 from neurst_like.training.frozen_base import warm_start_base
 from neurst_like.training.journal import Journal
@@ -123,7 +125,7 @@ class Trainer(settings.Settings):
         wrapped.use(run.programs)
         callbacks = self._callbacks(wrapped, run)
         checkpoints = self._checkpoints(run, job)
-        found = checkpoints.resume(run.feed.goal, learner.optimizers)
+        found = checkpoints.resume(run.feed.goal)
         journal = self._open_outputs(run, job, found)
         loop = Loop(
             run.programs,
@@ -173,7 +175,7 @@ class Trainer(settings.Settings):
         if started_weights != len(model.weights):
             self._warm_start(model, resuming, job)
         programs.step(feed.spec, batches.count, observer)
-        facts = self._facts(programs, batches)
+        facts = self._facts(task, programs, batches, job)
         self._compare_ranks(backend, facts, feed, observer)
         return _Prepared(programs, feed, validate, facts, files, data_read)
 
@@ -305,16 +307,22 @@ class Trainer(settings.Settings):
         job.observer.emit("finish", result=result.as_dict(), model_dir=model_dir)
         return result
 
-    def _facts(self, programs: Programs, batches: Batches) -> RunFacts:
+    def _facts(self, task: Task, programs: Programs, batches: Batches, job: _Job) -> RunFacts:
         data: dict[str, int | str] = {}
         cut: dict[str, int | str] = {}
         if not self.micro_batch_tokens:
             data["global batch size"] = self.global_batch_size
             fixed = self.micro_batch_size or self.update_cycle
             size = self.global_batch_size // batches.count
-            cut["micro-batch size"] = size if fixed else "one a replica"
-        arithmetic = {name: repr(getattr(self, name)) for name in ("class_weight", "precision")}
-        return run_facts(programs, data | batches.identity(), cut, arithmetic)
+            cut["micro_batch_size"] = size if fixed else "one a replica"
+        objective = task.objective(programs.learner.model) if isinstance(task, ModelTask) else task
+        saves = job.backend.peers.broadcast_object(job.folder is not None)
+        loss = loss_facts(programs, objective, self.class_weight, saves)
+        names = ("warm_start", "eval_steps", "keep_best")
+        others = {name: redact(repr(getattr(self, name))) for name in names}
+        others |= callback_facts(as_list(self.callbacks))
+        arithmetic = {"precision": repr(self.precision)}
+        return run_facts(programs, data | batches.identity(), cut, arithmetic, loss, others)
 
     def _compare_ranks(
         self, backend: Backend, facts: RunFacts, feed: TaskFeed, observer: Observer
@@ -323,6 +331,7 @@ class Trainer(settings.Settings):
         shared |= {"last_step": feed.goal, "eval_steps": feed.epoch_length}
         shared |= {name: getattr(self, name) for name in ("summary_steps", "checkpoint_steps")}
         shared |= {"learning rate": facts.learning_rate, "bucket size": self.bucket_megabytes}
+        shared["freeze_variables"] = self.freeze_variables
         identity.require_same_on_all_ranks(backend, shared)
         if self.exact:
             for change in identity.between_ranks(backend, facts.conditions):

@@ -77,7 +77,7 @@ def test_a_finished_run_takes_no_step_and_keeps_its_result(six_steps, run):
     assert warning.startswith("No step was taken")
 
 
-def test_a_new_rate_is_used_and_recorded_only_once_a_step_is_taken(tmp_path):
+def test_a_new_rate_is_refused_until_there_is_a_step_to_take(tmp_path):
     def train(rate, steps):
         records = Records()
         problem = dataclasses.replace(PROBLEM, optimizer=lambda: keras.optimizers.SGD(rate))
@@ -86,12 +86,11 @@ def test_a_new_rate_is_used_and_recorded_only_once_a_step_is_taken(tmp_path):
 
     train(0.5, 2)
     before = contents(tmp_path)
-    records = train(0.25, 2)
-    assert "No step was taken" in records.warnings[0]
-    assert "the learning rate is 0.25 now" in records.warnings[0]
-    assert {line["learning_rate"] for line in records.lines} <= {0.5}
-    changed = {path.name for path, raw in contents(tmp_path).items() if raw != before.get(path)}
-    assert changed <= {"starts.jsonl", "report.html"}
+    with pytest.raises(
+        ConfigError, match=r"has ended.* rate is 0.5 in the checkpoint and 0.25 now"
+    ):
+        train(0.25, 2)
+    assert contents(tmp_path) == before
     assert not train(0.25, 3).warnings
     assert [line["learning_rate"] for line in metrics(tmp_path)] == [0.5, 0.5, 0.25]
     assert json.loads((tmp_path / "result.json").read_text())["step"] == 3

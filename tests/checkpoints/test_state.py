@@ -17,6 +17,8 @@ from neurst_like.checkpoints.manager import CheckpointManager, RunFacts
 from neurst_like.checkpoints.state import TrainState, by_name
 from support.cases import Records
 
+OPTIMIZER_TYPE = "optimizers/optimizer/type"
+
 
 class Block(layers.Layer):
     """Hides its layers from `model.layers`, and has a weight that Keras names."""
@@ -70,7 +72,7 @@ class Run:
         arguments = (self.state, self.facts, Alone(), self.records)
         return contextlib.closing(CheckpointManager(folder, 1, None, *arguments))
 
-    def save(self, folder, version=2):
+    def save(self, folder, version=format.VERSION):
         """Gives each variable a value of its own first."""
         for number, variable in enumerate(self.state.named.values(), 1):
             variable.assign(np.full(variable.shape, number))
@@ -85,7 +87,8 @@ class Run:
         named = {f"model/{i}": weight for i, weight in enumerate(self.model.weights)}
         named |= {f"optimizer/{i}": slot for i, slot in enumerate(self.optimizers.variables)}
         raw = b"".join(variable.numpy().tobytes() for variable in named.values())
-        facts = vars(self.facts) | {"learning_rate": self.facts.learning_rate["optimizer"]}
+        rate, kind = self.facts.learning_rate["optimizer"], self.facts.identity[OPTIMIZER_TYPE]
+        facts = {"identity": {"optimizer": kind}, "arithmetic": {}, "learning_rate": rate}
         content = {
             "step": 1,
             "facts": facts | {"paths": {name: v.path for name, v in named.items()}},
@@ -102,11 +105,11 @@ class Run:
 
     def resume(self, folder):
         with self.manager(folder) as manager:
-            assert not manager.resume(2, self.optimizers).arrays
+            assert not manager.resume(2).arrays
         return self
 
 
-versions = pytest.mark.parametrize("version", [1, 2])
+versions = pytest.mark.parametrize("version", [1, format.VERSION])
 OPTIMIZERS = {
     "amsgrad_ema": lambda: optimizers.Adam(
         amsgrad=True, use_ema=True, gradient_accumulation_steps=2

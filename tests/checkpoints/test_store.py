@@ -75,8 +75,8 @@ def test_no_whole_checkpoint_is_a_refusal(store):
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(store):
-    (store.folder / "14/manifest.json").write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(ConfigError, match=r"format 3.*Upgrade"):
+    (store.folder / "14/manifest.json").write_text(json.dumps({"format_version": 4}))
+    with pytest.raises(ConfigError, match=r"format 4.*Upgrade"):
         store.latest(pytest.fail)
 
 

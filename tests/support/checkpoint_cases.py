@@ -70,7 +70,7 @@ def split_arrays(backend, folder):
                 manager.offer(2, {"loss": 2.0})
                 manager.wait()
             with table_run(backend, run, read, 0 * TABLE) as manager:
-                manager.resume(2, {})
+                manager.resume(2)
                 found[name] = {"hash": sha256_of(manager.variables.model.weights)}
         if run:
             (best,) = format.read(run / "best/1").arrays.values()

@@ -116,5 +116,19 @@ def fit_masked():
     return _fit(tagger, *sentences(21))
 
 
+def backed_up(folder, epochs):
+    """Its first two epochs are tests/checkpoints/format_2/backup/."""
+    keras.utils.set_random_seed(1)
+    inner = keras.Sequential([keras.Input((3,)), layers.Dense(2, "softmax")])
+    model = neurst_like.GradAccumModel(inner)
+    model.compile(keras.optimizers.Adam(0.01), SPARSE, jit_compile=False)
+    callbacks = [
+        keras.callbacks.BackupAndRestore(folder, delete_checkpoint=False),
+        keras.callbacks.ReduceLROnPlateau("loss", patience=1, min_delta=10),
+    ]
+    quiet = {"shuffle": False, "verbose": 0}
+    return inner, model.fit(*points(), batch_size=8, epochs=epochs, callbacks=callbacks, **quiet)
+
+
 # Each returns the model, and the conditions that the run reports. `fit` reports none.
 RUNS = {run.__name__: run for run in (digits, token_weighted, resumable, fit_plain, fit_masked)}

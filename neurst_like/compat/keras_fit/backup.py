@@ -62,9 +62,14 @@ class Backup:
 
     @contextlib.contextmanager
     def resumed(
-        self, programs: Programs, data: dict[str, Any], observer: Observer
+        self,
+        programs: Programs,
+        data: dict[str, Any],
+        loss: dict[str, Any],
+        settings: dict[str, Any],
+        observer: Observer,
     ) -> Iterator[tuple[CheckpointManager, Checkpoint | None]]:
-        """A collective: loads any checkpoint. `data` is what must be as it was about the batches.
+        """A collective: loads any checkpoint. The dicts are as for `run_facts`.
 
         If the block succeeds, the checkpoints are deleted, unless the callback says to keep them.
         """
@@ -72,13 +77,13 @@ class Backup:
         backend, options, model = learner.backend, learner.options, learner.model
         cut = {"micro_batch_size": options.micro_batch_size, "update_cycle": options.update_cycle}
         variables = TrainState(model, learner.optimizers, backend, base_of(model.weights))
-        facts = run_facts(programs, data, cut, {})
+        facts = run_facts(programs, data, cut, {}, loss, settings)
         with self._opened(backend.is_chief) as folder:
             manager = CheckpointManager(
                 folder, self._keep, None, variables, facts, backend, observer, "backup_dir"
             )
             with contextlib.closing(manager):
-                yield manager, manager.resume(sys.maxsize, learner.optimizers)
+                yield manager, manager.resume(sys.maxsize)
             if folder and self._deletes:
                 shutil.rmtree(folder / "checkpoints")
                 (folder / ".lock").unlink(missing_ok=True)
@@ -89,7 +94,8 @@ class Backup:
         """Runs `loop` from the checkpoint that `resumed` has loaded."""
         learner, observer = loop.programs.learner, loop.observer
         loop.begin(found)
-        if found and (loop.feed.finished or loop.callbacks.stop_training):
+        if found and loop.checkpoints and (loop.feed.finished or loop.callbacks.stop_training):
+            loop.checkpoints.require_unchanged(found)
             observer.warn(
                 f"No step is taken: the run in {self._folder} had already ended, after "
                 f"{loop.feed.epoch} epoch(s). To train anew, use another backup_dir."

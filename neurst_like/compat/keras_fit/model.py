@@ -13,7 +13,7 @@ from neurst_like import private
 from neurst_like.api.backend import Alone, Backend
 from neurst_like.api.observer import Observer, Observers
 from neurst_like.api.task import Objective
-from neurst_like.checkpoints import layer_state
+from neurst_like.checkpoints import identity, layer_state
 from neurst_like.compat.keras_fit.backup import Backup
 from neurst_like.compat.keras_fit.feed import KerasFeed
 from neurst_like.data.epochs import Epochs
@@ -23,6 +23,7 @@ from neurst_like.step.learner import Learner, own_methods
 from neurst_like.step.options import StepOptions
 from neurst_like.training.callbacks import Callbacks, Logs, as_list
 from neurst_like.training.evaluation import KerasEvaluation
+from neurst_like.training.facts import callback_facts, loss_facts
 from neurst_like.training.frozen_base import share_all_but_base
 from neurst_like.training.loop import Cadence, Loop
 from neurst_like.training.model import WrappedModel
@@ -55,6 +56,7 @@ class GradAccumModel(WrappedModel):
             with self.backend.scope():
                 self.options.lora.apply(model)
         self._compile_arguments: Callable[[], dict[str, Any]] | None = None
+        self._objective: Objective | None = None  # Unless the inner model was compiled.
         self._compile_mark: object | None = None
         self._shared_weights = False
 
@@ -93,7 +95,7 @@ class GradAccumModel(WrappedModel):
     ) -> None:
         options = self._options_with(run_eagerly)
         learner = compiled_learner(self.model, self.backend, options, jit_compile)
-        self._compile_mark = private.compile_mark(self.model)
+        self._compile_mark, self._objective = private.compile_mark(self.model), None
         self._use_learner(learner, steps_per_execution or self.model.steps_per_execution)
 
     def _options_with(self, run_eagerly: bool) -> StepOptions:
@@ -129,6 +131,7 @@ class GradAccumModel(WrappedModel):
             self.model, loss, optimizer, self.backend, options, jit_compile, auto_scale_loss
         )
         self._use_learner(learner, steps_per_execution)
+        self._objective = loss
         # A function, since Keras would track the metrics in a dict as this model's own.
         self._compile_arguments = lambda: {"optimizer": learner.optimizer, **terms}
 
@@ -167,6 +170,8 @@ class GradAccumModel(WrappedModel):
         with stopping_on_signals(backup is not None, _HOW_TO_SAVE) as signals, self.in_training():
             observer = Observers(signals, ScriptObserver(self.backend, verbose))
             feed = self._feed(data, range(initial_epoch, epochs), observer)
+            if self.backend.topology.processes > 1:
+                identity.require_same_on_all_ranks(self.backend, identity.of_model(self.model))
             evaluation = None
             if validation_data is not None:
                 x, y, weight = keras.utils.unpack_x_y_sample_weight(validation_data)
@@ -181,7 +186,9 @@ class GradAccumModel(WrappedModel):
             summaries = Summaries(programs, observer)
             if backup:
                 sizes = {"batch size": batch_size, "length of an epoch": feed.epoch_length}
-                with backup.resumed(programs, sizes, observer) as (checkpoints, found):
+                loss = loss_facts(programs, self._objective, class_weight, saves=True)
+                facts = (sizes, loss, callback_facts(callbacks))
+                with backup.resumed(programs, *facts, observer) as (checkpoints, found):
                     parts = (backup.cadence, validate, runner, summaries, observer, checkpoints)
                     backup.train(Loop(programs, feed, *parts, backup.how_to_resume), found)
             else:
