@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -59,11 +58,6 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def masked(text: str) -> str:
-    """`text`, with *** for the password of any URL in it."""
-    return re.sub(r"(://[^/\s:]*:)[^/\s]+@", r"\1***@", text)
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:

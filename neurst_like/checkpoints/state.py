@@ -16,6 +16,7 @@ from neurst_like.api.backend import Backend
 from neurst_like.checkpoints import layer_state, migrations, names
 from neurst_like.checkpoints.format import Checkpoint, Part
 from neurst_like.checkpoints.names import MODEL, OPTIMIZERS
+from neurst_like.collectives.checksums import checksums
 from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.errors import ConfigError, NotFiniteError, TrainingError
 from neurst_like.step.patterns import listed
@@ -253,12 +254,8 @@ class TrainState:
         values = [backend.copies(variable)[0].read_value() for variable in self._whole.values()]
         if backend.size == 1 or not self._compared:
             return values, tf.constant([True])
-        checksums = []
-        for local, device in enumerate(backend.devices):
-            with tf.device(device):
-                sums = [_checksum(backend.copies(weight)[local]) for weight in self._compared]
-                checksums.append(tf.cast(tf.stack(sums), tf.int64))
-        return values, backend.sum_each(checksums)[0] == checksums[0] * backend.size
+        sums = _checksums_by_replica(self._compared, backend)
+        return values, backend.sum_each(sums)[0] == sums[0] * backend.size
 
 
 def share(variables: Iterable[keras.Variable], backend: Backend) -> None:
@@ -279,17 +276,16 @@ def share(variables: Iterable[keras.Variable], backend: Backend) -> None:
 
 def require_equal_on_all_replicas(weights: Iterable[keras.Variable], backend: Backend) -> None:
     """A collective, for the end of training: compares the weights that are not sharded."""
-    if backend.size == 1:
-        return
     whole = [weight for weight in weights if not shards.of(weight)]
-    mine = [[int(_checksum(copy)) for copy in backend.copies(weight)] for weight in whole]
-    everyone = backend.peers.all_gather_object(mine, CollectiveKind.FIT)
-    for weight, *processes in zip(whole, *everyone, strict=True):
-        if len({checksum for copies in processes for checksum in copies}) > 1:
-            raise TrainingError(
-                "At the end of training, the replicas' weights have drifted apart, first in "
-                f"{weight.path}. {_DRIFT}"
-            )
+    if backend.size == 1 or not whole:
+        return
+    mine = np.array(_checksums_by_replica(whole, backend))
+    sums = np.concatenate(backend.peers.all_gather_object(mine, CollectiveKind.FIT))
+    if not (equal := (sums == sums[0]).all(axis=0)).all():
+        raise TrainingError(
+            "At the end of training, the replicas' weights have drifted apart, first in "
+            f"{whole[int(equal.argmin())].path}. {_DRIFT}"
+        )
 
 
 def sha256_of(weights: Iterable[keras.Variable]) -> str:
@@ -302,13 +298,14 @@ def sha256_of(weights: Iterable[keras.Variable]) -> str:
     return sha.hexdigest()
 
 
+def _checksums_by_replica(weights: list[keras.Variable], backend: Backend) -> list[tf.Tensor]:
+    """For each replica in this process, a vector with a checksum of each weight."""
+    found = []
+    for local, device in enumerate(backend.devices):
+        with tf.device(device):
+            found.append(checksums([backend.copies(weight)[local] for weight in weights]))
+    return found
+
+
 def _is_rate(name: str) -> bool:
     return name.startswith(OPTIMIZERS) and name.split("/")[2].partition("#")[0] == "learning_rate"
-
-
-def _checksum(variable: tf.Variable) -> tf.Tensor:
-    """The sum of the bits as 32-bit words, wrapping round. It runs at the speed of memory."""
-    value = tf.convert_to_tensor(variable)
-    if value.dtype.size < 4:
-        value = tf.cast(value, tf.float32)
-    return tf.reduce_sum(tf.bitcast(value, tf.int32))

@@ -208,6 +208,7 @@ class Loop:
 
     def _take_steps(self, chunk: InputChunk, input_seconds: float) -> Stop | None:
         """Makes one call of the compiled step, which takes as many steps as it may."""
+        self._survivor.compare_if_due(self.feed.step)
         feed, request = self.feed, self._stop_request()
         if request is None:
             self.callbacks.before_steps(feed.batch)
@@ -235,7 +236,8 @@ class Loop:
     def _call_step(self, chunk: InputChunk, request: Stop | None) -> Outcome:
         step = self.feed.step
         most = self.callbacks.train_interval or self.speed.steps_in(_CALL_SECONDS)
-        steps = min(most, chunk.end - step, *self.cadence.steps_to_pause(step))
+        pauses = [*self.cadence.steps_to_pause(step), *self._survivor.steps_to_pause(step)]
+        steps = min(most, chunk.end - step, *pauses)
         begin = step - chunk.first
         with (
             announced(None if self.speed.steps else self.observer, "compiling the step"),
