@@ -3,6 +3,7 @@
 `Backend.wrap_optimizer` and `hvd.DistributedOptimizer` both come here.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from neurst_like import private
-from neurst_like.collectives.replicated import batch_norm, layers, stock_fit, watch
+from neurst_like.collectives.replicated import batch_norm, layers, watch
 from neurst_like.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -19,6 +20,29 @@ if TYPE_CHECKING:
 
 Reduce = Callable[[list[Any]], Sequence[Any]]
 """Gives the value over all replicas of each of a list of gradients."""
+
+_WRAPPED = "wrapped_for"
+
+
+@dataclasses.dataclass(frozen=True)
+class Wrapped:
+    """What stock `fit` must know of a wrapped optimizer, to keep the ranks in step.
+
+    Attributes:
+        backend: Gives the ranks that it reduces over, or None if this one has no others.
+        as_in_horovod: Whether logs stay each rank's own, and a rank may leave early for `join`.
+    """
+
+    backend: Callable[[], "Backend | None"]
+    as_in_horovod: bool
+
+
+def mark_wrapped(optimizer: Any, wrapped: Wrapped) -> None:
+    vars(_inner(optimizer))[_WRAPPED] = wrapped
+
+
+def wrapped_for(optimizer: Any) -> Wrapped | None:
+    return getattr(_inner(optimizer), _WRAPPED, None)
 
 
 def distribute(
@@ -74,7 +98,7 @@ def average_over(backend: "Backend", optimizer: keras.Optimizer) -> keras.Optimi
     if has_peers:
         private.turn_off_auto_xla()
         batch_norm.synchronize(_pooling_over(backend))
-        stock_fit.keep_in_step(optimizer, stock_fit.Wrapped(lambda: backend.peers, False))
+        mark_wrapped(optimizer, Wrapped(lambda: backend, as_in_horovod=False))
     if len(backend.devices) > 1:
         private.skip_optimizer_sum(optimizer)
     return optimizer

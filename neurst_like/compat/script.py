@@ -16,7 +16,7 @@ from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.api.observer import Observer
 from neurst_like.collectives.replicated import watch
-from neurst_like.compat import imports, tf_distribute
+from neurst_like.compat import imports, stock_fit, tf_distribute
 from neurst_like.compat.horovod import drift, elastic
 from neurst_like.compat.keras2 import versions
 from neurst_like.errors import ConfigError, TrainingError, error_of
@@ -50,6 +50,8 @@ def run(
     sys.path[0] = os.getcwd() if is_module else str(Path(path).resolve().parent)
     imports.install(backend)
     tf_distribute.install(backend)
+    if backend.topology.processes > 1:
+        stock_fit.intercept()
     signals.report_to(observer)
     _warn_of_thread_settings()
     try:

@@ -15,6 +15,7 @@ import tensorflow as tf
 from neurst_like import private
 
 _LOCAL = "is_local_to_rank"
+_BROADCAST = "was_broadcast"
 _KEPT = "kept_for_replicas"
 _Kept = TypeVar("_Kept")
 
@@ -35,6 +36,12 @@ def ids(variables: Iterable[Any]) -> set[int]:
     return {id(stored(variable)) for variable in variables}
 
 
+def weights_of(layer: Any) -> list[Any]:
+    """In tf_keras, a model raises if it is asked too early, and a lookup lists its table."""
+    listed = layer.weights if layer.built else []
+    return [weight for weight in listed if isinstance(weight, keras.Variable | tf.Variable)]
+
+
 def name_of(variable: Any) -> str:
     return str(getattr(variable, "path", variable.name))
 
@@ -46,6 +53,14 @@ def mark_local(variable: Any) -> None:
 
 def is_local(variable: Any) -> bool:
     return hasattr(stored(variable), _LOCAL)
+
+
+def mark_broadcast(variable: Any) -> None:
+    setattr(stored(variable), _BROADCAST, True)
+
+
+def was_broadcast(variable: Any) -> bool:
+    return hasattr(stored(variable), _BROADCAST)
 
 
 def kept_with(variables: Sequence[Any], purpose: Hashable, make: Callable[[], _Kept]) -> _Kept:
@@ -81,8 +96,8 @@ def frozen_weights(trained: Sequence[Any]) -> list[Any]:
         id(weight): weight
         for layer in _layers_beside(trained)
         if not layer.trainable
-        for weight in layer.weights
-        if not (is_local(weight) or is_moving_statistic(weight))
+        for weight in weights_of(layer)
+        if not (is_local(weight) or is_moving_statistic(weight) or weight.dtype == "string")
     }
     return list(found.values())
 
@@ -93,7 +108,7 @@ def is_moving_statistic(weight: Any) -> bool:
 
 def _layers_beside(trained: Sequence[Any]) -> Iterator[Any]:
     own = ids(trained)
-    holders = [layer for layer in list(_called) if own & ids(_weights(layer))]
+    holders = [layer for layer in list(_called) if own & ids(weights_of(layer))]
     return iter({id(part): part for h in holders for part in private.all_layers(h)}.values())
 
 
@@ -109,8 +124,3 @@ def _note_calls_of(layer_type: type) -> None:
         return own(layer, *args, **kwargs)
 
     layer_type.__call__ = call  # type: ignore[method-assign]
-
-
-def _weights(layer: Any) -> list[Any]:
-    """A tf_keras model raises if it is asked before it is built."""
-    return layer.weights if layer.built else []

@@ -8,7 +8,8 @@ import keras
 import tensorflow as tf
 
 from neurst_like import private
-from neurst_like.collectives.replicated import layers, stock_fit
+from neurst_like.collectives.replicated import layers
+from neurst_like.compat import stock_fit
 from neurst_like.compat.horovod import collectives, session
 from neurst_like.errors import ConfigError, require_positive
 from neurst_like.step.sharding import shards

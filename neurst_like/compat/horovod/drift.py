@@ -17,7 +17,8 @@ import keras
 import tensorflow as tf
 
 from neurst_like.collectives import wrapping
-from neurst_like.collectives.replicated import layers, stock_fit, watch
+from neurst_like.collectives.replicated import layers, watch
+from neurst_like.compat import stock_fit
 from neurst_like.compat.keras2 import optimizers, versions
 
 _MOST_SHAPES = 4096
@@ -54,10 +55,10 @@ def note_broadcast(variables: list[Any]) -> None:
     watch_optimizers()  # The script may have imported tf_keras since `init`.
     watch.forget(variables)
     for variable in variables:
-        stock_fit.mark_broadcast(variable)
+        layers.mark_broadcast(variable)
     if tf.executing_eagerly():
         for optimizer, training in _trainings.items():
-            if training.may_warn and any(map(stock_fit.was_broadcast, training.variables)):
+            if training.may_warn and any(map(layers.was_broadcast, training.variables)):
                 _steps_at_broadcast.setdefault(optimizer, int(optimizer.iterations.numpy()))
 
 
@@ -124,7 +125,7 @@ def _note_update(optimizer: Any, gradients: list[Any], variables: list[Any]) -> 
         training = _trainings[optimizer] = _first_update(optimizer, variables)
     if training.by_hand and variables:
         watch.Watch.of(variables, gradients, None).note_update(gradients)
-    elif training.may_warn and any(map(stock_fit.was_broadcast, variables)):
+    elif training.may_warn and any(map(layers.was_broadcast, variables)):
         _warn(optimizer)
 
 

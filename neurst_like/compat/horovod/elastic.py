@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from neurst_like import files, private
-from neurst_like.collectives.replicated import stock_fit
+from neurst_like.compat import stock_fit
 from neurst_like.compat.horovod import collectives, errors
 from neurst_like.compat.horovod.errors import NotOfferedError
 from neurst_like.compat.horovod.session import rank

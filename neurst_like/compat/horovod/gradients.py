@@ -7,12 +7,18 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
+from neurst_like.api.backend import Backend
 from neurst_like.collectives import wrapping
-from neurst_like.collectives.peers import Peers
-from neurst_like.collectives.replicated import layers, stock_fit, watch
+from neurst_like.collectives.replicated import layers, watch
+from neurst_like.compat import stock_fit
 from neurst_like.compat.horovod import drift, session
 from neurst_like.compat.horovod.errors import NotOfferedError
-from neurst_like.compat.horovod.process_sets import ProcessSet, global_process_set, group_of
+from neurst_like.compat.horovod.process_sets import (
+    ProcessSet,
+    communicator,
+    global_process_set,
+    group_of,
+)
 from neurst_like.compat.horovod.reduction import Adasum, Average, Compression, Reduction, Sum
 from neurst_like.compat.keras2 import optimizers, versions
 from neurst_like.errors import ConfigError, require_positive
@@ -62,9 +68,10 @@ class _Gradients:
         if isinstance(inner, tf.Variable):
             layers.mark_local(variable)
 
-    def peers(self) -> Peers | None:
-        group = group_of(self._reduction.process_set) if session.is_initialized() else None
-        return group.peers if group else None
+    def backend(self) -> Backend | None:
+        members = self._reduction.process_set
+        has_peers = session.is_initialized() and group_of(members)
+        return communicator(members).backend if has_peers else None
 
     def is_local(self, variable: Any) -> bool:
         return id(variable) in self._local
@@ -132,7 +139,8 @@ def DistributedOptimizer(
     else:
         optimizers.distribute(optimizer, reduce, passes, average)
     optimizer.register_local_var = reduce.keep_local
-    stock_fit.keep_in_step(optimizer, stock_fit.Wrapped(reduce.peers, as_in_horovod=True))
+    wrapping.mark_wrapped(optimizer, wrapping.Wrapped(reduce.backend, as_in_horovod=True))
+    stock_fit.intercept()
     return optimizer
 
 

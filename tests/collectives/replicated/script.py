@@ -93,6 +93,22 @@ def batch_norm():
     return found | {"alone": fit(normalised(), sgd(), x=X, y=Y)}
 
 
+def adapted_on_shards():
+    def predictions(wrap, *callbacks):
+        scale, lookup = keras.layers.Normalization(), keras.layers.IntegerLookup()
+        scale.adapt(x)
+        lookup.adapt([rank, 5, 5])
+        inputs = keras.Input([3])
+        ids = keras.ops.cast(lookup(keras.ops.cast(inputs, "int64")), "float32")
+        model = keras.Model(inputs, keras.layers.Dense(1)(scale(inputs) + ids))
+        model.predict(X, verbose=0)
+        fit(model, wrap(sgd()), callbacks)
+        return model.predict(X, verbose=0)
+
+    broadcast = hvd_callbacks.BroadcastGlobalVariablesCallback(0)
+    return [predictions(backend.wrap_optimizer), predictions(hvd.DistributedOptimizer, broadcast)]
+
+
 def local_layer():
     model = network(rank, keras.layers.Dense(2))
     optimizer = hvd.PartialDistributedOptimizer(sgd(), local_layers=model.layers[1])
@@ -156,7 +172,7 @@ def mistakes():
     return errors
 
 
-fits = [unshared_start, chiefs_callbacks, batch_norm, local_layer]
+fits = [unshared_start, chiefs_callbacks, batch_norm, adapted_on_shards, local_layer]
 loops = [joined, uneven_fit, broadcast_late_and_chief_goes_on_alone, apart_on_purpose]
 record(backend, [*fits, *loops, nothing_has_drifted, mistakes])
 descend(network(rank, keras.layers.Dense(2, name="forgotten")), 2, "by hand")

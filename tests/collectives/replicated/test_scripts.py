@@ -50,6 +50,10 @@ def test_synchronized_batch_norm_sees_the_global_batch(job):
         assert_same(each["synchronized"]["weights"], each["alone"]["weights"], 1e-5)
 
 
+def test_layers_that_adapted_on_their_own_shard_take_rank_0s_state(job):
+    assert_same(*job["adapted_on_shards"])
+
+
 def test_a_local_layer_stays_each_ranks_own(job):
     equal = [np.array_equal(*pair) for pair in zip(*job["local_layer"], strict=True)]
     assert equal == [True, True, False, False, True, True]

@@ -94,6 +94,19 @@ def elastic():
     return found
 
 
+def adapted():
+    """Each rank adapts on its own share, and the lookup's table is among tf_keras's weights."""
+    scale, lookup = keras.layers.Normalization(), keras.layers.IntegerLookup(output_mode="count")
+    scale.adapt(x)
+    lookup.adapt([1, 1, 2])
+    values, ids = keras.Input(x.shape[1:]), keras.Input([1], dtype="int64")
+    joined = keras.layers.Concatenate()([scale(values), lookup(ids)])
+    model = keras.Model([values, ids], keras.layers.Dense(1)(joined))
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    model.fit([x, np.ones([len(x), 1], "int64")], y, verbose=0)
+    return model([np.ones([1, *x.shape[1:]], "float32"), np.ones([1, 1], "int64")]).numpy().item()
+
+
 def batch_norm():
     return hvd.SyncBatchNormalization(epsilon=1e-9)(tf.constant(x), training=True).numpy()
 
@@ -106,5 +119,5 @@ def push_pull():
 
 
 scripts = [script(f"{api}_{loop}") for api in ("horovod", "byteps") for loop in ("fit", "tape")]
-cases = [optimizers, schedules, resumed, elastic, batch_norm, push_pull]
+cases = [optimizers, schedules, resumed, elastic, adapted, batch_norm, push_pull]
 record(neurst_like.get_backend(), [*scripts, *cases])

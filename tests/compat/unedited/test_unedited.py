@@ -51,6 +51,11 @@ def test_each_kind_of_optimizer_matches_one_process(backend, keras, case):
         assert_in_step(ranks, keras, CASES[case])
 
 
+def test_statistics_adapted_on_a_share_give_way_to_rank_0s(backend, keras):
+    first, second = job(backend, keras)["adapted"]
+    assert first == second
+
+
 def test_batch_norm_takes_in_both_ranks(backend, keras):
     expected = (problem.X - problem.X.mean(axis=0)) / problem.X.std(axis=0)
     for rank, found in enumerate(job(backend, keras)["batch_norm"]):

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,43 +18,23 @@ import numpy as np
 import tensorflow as tf
 
 from neurst_like import private
+from neurst_like.api.backend import Backend
+from neurst_like.checkpoints import layer_state
+from neurst_like.checkpoints.state import share
+from neurst_like.collectives import wrapping
 from neurst_like.collectives.checksums import checksums
 from neurst_like.collectives.peers import CollectiveKind, Peers
 from neurst_like.collectives.replicated import layers, watch
 from neurst_like.errors import ConfigError
+from neurst_like.step.sharding import shards
 
 Logs = dict[str, Any] | None
 
-_WRAPPED = "wrapped_for"
-_BROADCAST = "was_broadcast"
 
-
-@dataclasses.dataclass(frozen=True)
-class Wrapped:
-    """What an optimizer was wrapped for.
-
-    Attributes:
-        peers: Gives the ranks that it reduces over, or None if this one has no others.
-        as_in_horovod: Whether logs stay each rank's own, and a rank may leave early for `join`.
-    """
-
-    peers: Callable[[], Peers | None]
-    as_in_horovod: bool
-
-
-def keep_in_step(optimizer: Any, wrapped: Wrapped) -> None:
-    """From now on, `fit` does so for any model that is compiled with `optimizer`."""
-    vars(getattr(optimizer, "inner_optimizer", optimizer))[_WRAPPED] = wrapped
+def intercept() -> None:
+    """Takes effect for the rest of the process, in Keras 3 and in tf_keras if that is imported."""
     for module in layers.keras_modules():
         _intercept_fit(module)
-
-
-def mark_broadcast(variable: Any) -> None:
-    setattr(layers.stored(variable), _BROADCAST, True)
-
-
-def was_broadcast(variable: Any) -> bool:
-    return hasattr(layers.stored(variable), _BROADCAST)
 
 
 def average_logs(logs: dict[str, Any], peers: Peers) -> None:
@@ -128,13 +109,15 @@ class _Before(private.CallbackForBoth):
 
     Attributes:
         meets_each_epoch: False if a rank may run out of data first, and go on to `join`.
+        layer_digest: Of the constants that layers had before any callback could broadcast.
     """
 
-    def __init__(self, model: keras.Model, peers: Peers, as_in_horovod: bool) -> None:
+    def __init__(self, model: keras.Model, backend: Backend, as_in_horovod: bool) -> None:
         super().__init__()
         self.set_model(model)
-        self.peers = peers
+        self.backend, self.peers = backend, backend.peers
         self.meets_each_epoch = True
+        self.layer_digest = layer_state.digest(model) if isinstance(model, keras.Model) else None
         self._as_in_horovod = as_in_horovod
 
     def on_train_begin(self, logs: Logs = None) -> None:
@@ -173,7 +156,7 @@ class _After(private.CallbackForBoth):
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if not self._has_begun:
             self._has_begun = True
-            once_built(self.model, self._peers, functools.partial(self._share, at_start=True))
+            once_built(self.model, self._peers, self._start)
         elif self._before.meets_each_epoch:
             self._share()
 
@@ -189,21 +172,55 @@ class _After(private.CallbackForBoth):
                 self._peers.barrier(CollectiveKind.FIT)
             self._share()
 
-    def _share(self, at_start: bool = False) -> None:
-        weights = [weight for weight in self.model.weights if not layers.is_local(weight)]
+    def _start(self) -> None:
+        """Also shares what a layer holds beside its weights, as `adapt` on a shard leaves it."""
+        model, weights = self.model, self._shared_weights()
+        if any(map(layers.was_broadcast, weights)):
+            _require_none_left_out(_differing(weights, self._peers))
+        if not isinstance(model, keras.Model):
+            self._share()
+            _start_tf_keras_layers(model, self._peers)
+            return
+        self._share()
+        if not any(map(layers.is_local, model.weights)):
+            layer_state.share(model, self._before.backend)
+        layer_state.refresh(model)
+        if layer_state.digest(model) != self._before.layer_digest:  # Earlier traces hold the old constants.
+            model.make_train_function(force=True)
+            model.test_function = model.predict_function = None
+
+    def _share(self) -> None:
         state = same_optimizer_variables(self.model, self._peers)
-        if len(weights) < len(self.model.weights):  # Some slots are local too.
+        if any(map(layers.is_local, self.model.weights)):  # Then some slots are local too.
             state = [variable for variable in state if not variable.shape]
-        differing = _differing([*weights, *state], self._peers)
-        if at_start and any(map(was_broadcast, weights)):
-            _require_none_left_out([v for v in differing if any(v is w for w in weights)])
+        differing = _differing([*self._shared_weights(), *state], self._peers)
         watch.forget(differing)
-        for variable in differing:
-            variable.assign(self._peers.broadcast_object(np.asarray(variable.numpy())))
+        share(differing, self._before.backend)
+
+    def _shared_weights(self) -> list[Any]:
+        weights = layers.weights_of(self.model)
+        return [weight for weight in weights if not (layers.is_local(weight) or shards.of(weight))]
+
+
+def _start_tf_keras_layers(model: Any, peers: Peers) -> None:
+    """A collective: has layers such as `Normalization` take up their weights' new values."""
+    lookups = [layer for layer in private.all_layers(model) if hasattr(layer, "get_vocabulary")]
+    mine = [zlib.crc32(str(layer.get_vocabulary()).encode()) for layer in lookups]
+    for layer, *sums in zip(lookups, *peers.all_gather_object(mine), strict=False):
+        if len(set(sums)) > 1:
+            raise ConfigError(
+                f"The ranks have different vocabularies in the layer {layer.name}. Adapt it on the "
+                "same data on every rank."
+            )
+    for layer in private.all_layers(model):
+        if layer.built and layer not in lookups:
+            layer.finalize_state()
 
 
 def _differing(variables: Sequence[Any], peers: Peers) -> list[Any]:
     """A collective: those of which some rank has another value."""
+    if not variables:
+        return []
     mine = [tuple(variable.shape) for variable in variables], checksums(variables).numpy()
     shapes, sums = zip(*peers.all_gather_object(mine, CollectiveKind.FIT), strict=True)
     if any(each != shapes[0] for each in shapes):
@@ -217,7 +234,7 @@ def _differing(variables: Sequence[Any], peers: Peers) -> list[Any]:
 def _require_none_left_out(differing: Sequence[Any]) -> None:
     """A script that broadcast only some weights may mean the rest to differ, or may have erred."""
     for weight in differing:
-        if not (was_broadcast(weight) or layers.is_moving_statistic(weight)):
+        if not (layers.was_broadcast(weight) or layers.is_moving_statistic(weight)):
             raise ConfigError(
                 f"The ranks hold different values in '{layers.name_of(weight)}', which the script "
                 "left out of its broadcast. Broadcast it too, or if each rank is to keep its own, "
@@ -232,11 +249,11 @@ def _intercept_fit(module: Any) -> None:
     @functools.wraps(own)
     def fit(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         wrapped = _wrapped_for(model, module)
-        if not (wrapped and (peers := wrapped.peers())):
+        if not (wrapped and (backend := wrapped.backend())):
             return own(model, *args, **kwargs)
         call = inspect.signature(own).bind(model, *args, **kwargs)
         given = call.arguments.get("callbacks")
-        before = _Before(model, peers, wrapped.as_in_horovod)
+        before = _Before(model, backend, wrapped.as_in_horovod)
         if isinstance(given, module.callbacks.CallbackList):
             before.set_params(given.params)
             given = copy.copy(given)
@@ -249,13 +266,13 @@ def _intercept_fit(module: Any) -> None:
     module.Model.fit = fit
 
 
-def _wrapped_for(model: keras.Model, module: Any) -> Wrapped | None:
+def _wrapped_for(model: keras.Model, module: Any) -> wrapping.Wrapped | None:
     """None unless all of its optimizers are wrapped: one that isn't may train ranks apart."""
     if model.distribute_strategy.num_replicas_in_sync > 1:  # The strategy keeps them in step.
         return None
     held = [v for v in vars(model).values() if isinstance(v, module.optimizers.Optimizer)]
     optimizers = [getattr(model, "optimizer", None), *held]
-    found = [getattr(getattr(o, "inner_optimizer", o), _WRAPPED, None) for o in optimizers]
+    found = [wrapping.wrapped_for(optimizer) for optimizer in optimizers]
     return found[0] if all(found) else None
 
 
