@@ -70,6 +70,17 @@ class SupervisedTask(ModelTask):
     def metrics(self) -> Sequence[keras.Metric]:
         return get_metrics(self._metrics)
 
+    def update_metrics(
+        self, metrics: Sequence[keras.Metric], y: Any, prediction: Any, weight: tf.Tensor | None
+    ) -> None:
+        for metric in metrics:
+            own = weight
+            if isinstance(metric, keras.metrics.Mean) and tf.is_tensor(own) and len(own.shape) > 1:
+                # Keras divides each token's weight by its row's width, which follows the padding.
+                own = tf.cast(own, metric.dtype)
+                own *= tf.cast(tf.reduce_prod(tf.shape(own)[1:]), metric.dtype)
+            metric.update_state(y, prediction, sample_weight=own)
+
     def inputs(self, path: str) -> Source:
         return read_inputs(path, training_input(self), folds_text(self))
 
