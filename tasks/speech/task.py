@@ -52,7 +52,7 @@ class SpeechTask(TextTask):
             `text_key` names another.
         augment: Masks the features in training.
         vocabulary_size: The most pieces in the vocabulary.
-        max_length: In tokens. Longer text is cut.
+        max_length: In tokens. Longer training text is refused.
         label_smoothing: In translation, the share of each target spread over the vocabulary.
         beam_size: In translation. 1 is greedy.
         validation_fraction: The share to hold out, if the data has no validation set.
@@ -127,6 +127,11 @@ class SpeechTask(TextTask):
         audio = split_of(self._audio, split, self._fraction)
         if not isinstance(audio, AudioSource):
             return None
+        if split == "train" and not (fits := self.fits(audio.texts())).all():
+            raise ConfigError(
+                f"The text of {audio.names[fits.argmin()]} has more tokens than "
+                f"SpeechTask.max_length = {self.max_length}. Raise that, or correct the text."
+            )
         sound = self._log_mel.of_source(audio)
         targets = self.tokens(audio.texts(), f"the {split} set")
         frames = np.asarray(sound.lengths)

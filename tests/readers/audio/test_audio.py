@@ -54,6 +54,7 @@ def test_any_rate_width_and_channel_count_gives_the_same_samples(
 
 
 WAV = encoded(tones.spoken(TEXT))
+NOISE = np.random.default_rng(0).normal(0, 0.1, 40000)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +65,9 @@ WAV = encoded(tones.spoken(TEXT))
         ("b.wav", WAV[:3000], "is cut off: it has 2,956 of 5,760 bytes"),
         ("b.aiff", encoded(tones.spoken(TEXT), "AIFF")[:3000], "is cut off"),
         ("b.flac", encoded(tones.spoken(TEXT), "FLAC")[:-300], "is damaged"),
+        ("b.mp3", encoded(NOISE, "MP3")[:-900], "is cut off"),
+        ("b.ogg", encoded(NOISE, "OGG")[:-900], "is cut off"),
+        ("b.opus", encoded(NOISE, "OGG", "OPUS")[:-900], "is cut off"),
         ("b.wav", b"<html>Not found</html>", "is not audio that can be read"),
         ("b.m4a", b"\0\0\0\x20ftypM4A " + bytes(200), "Save it again as WAV or FLAC"),
         ("b.wav", encoded(np.zeros(0)), "has a header but no sound"),

@@ -159,6 +159,7 @@ def test_the_vocabulary_needs_no_decoding_and_a_held_out_set_keeps_its_reference
         ("SpeechTask.augment = @SpecAugment", "with the brackets"),
         ("SpeechEncoder.subsampling = 6", "Give one of"),
         ("SpecAugment.time_share = 20", "from 0 to below 1"),
+        ("SpeechTask.max_length = 3", r"The text of train/\d+\.wav has more tokens"),
         ("SpeechTask.max_seconds = 0.2", r"\.wav lasts 0\.\d+ s, over the limit"),
     ],
 )
