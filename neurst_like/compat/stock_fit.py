@@ -185,7 +185,8 @@ class _After(private.CallbackForBoth):
         if not any(map(layers.is_local, model.weights)):
             layer_state.share(model, self._before.backend)
         layer_state.refresh(model)
-        if layer_state.digest(model) != self._before.layer_digest:  # Earlier traces hold the old constants.
+        if layer_state.digest(model) != self._before.layer_digest:
+            # Functions that were traced earlier hold the old constants.
             model.make_train_function(force=True)
             model.test_function = model.predict_function = None
 
