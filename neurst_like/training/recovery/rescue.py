@@ -19,8 +19,8 @@ Save = Callable[[], int | None]
 _PATIENCE_SECONDS = 5.0
 _RETRY_SECONDS = 0.05
 _MID_STEP = "The workers that are left were in the middle of a step or a callback."
-# They change no variable, and a checkpoint needs none of their attributes.
-_ONLY_WATCH = (
+# Callbacks that change no variable, and none of whose attributes a checkpoint needs.
+_LOGGERS = (
     keras.callbacks.CSVLogger,
     keras.callbacks.ProgbarLogger,
     keras.callbacks.TensorBoard,
@@ -55,7 +55,7 @@ class Rescue:
         try:
             yield
         except tf.errors.OpError:
-            self._tried()
+            self._try_to_save()
             raise
         finally:
             with self._saving:
@@ -65,13 +65,13 @@ class Rescue:
         """Waits a little for the loop to come to an offer, and takes it."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while self.training and time.monotonic() < deadline:
-            if self._tried():
+            if self._try_to_save():
                 return
             time.sleep(_RETRY_SECONDS)
         self._report(None, _MID_STEP if self.training else "")
 
-    def _tried(self) -> bool:
-        """Returns whether there is no use in trying again."""
+    def _try_to_save(self) -> bool:
+        """Returns False if the loop is not at a point where it can be saved, but may soon be."""
         with self._saving:
             try:
                 if not self._save or (step := self._save()) is None:
@@ -86,13 +86,14 @@ class Rescue:
 
 
 def keep_no_state(hooks: Sequence[StepHook]) -> bool:
-    """Whether they leave all replicas alike, and add nothing to a checkpoint."""
+    """Whether the hooks leave all replicas alike, and add nothing to a checkpoint."""
     methods = ("state", "settle")
     return all(getattr(type(h), name) is getattr(StepHook, name) for h in hooks for name in methods)
 
 
 def with_state(callbacks: Sequence[keras.callbacks.Callback]) -> list[Any]:
-    return [callback for callback in callbacks if type(callback) not in _ONLY_WATCH]
+    """Those that may change a variable, or have state that a checkpoint must hold."""
+    return [callback for callback in callbacks if type(callback) not in _LOGGERS]
 
 
 def act_before_steps(callbacks: Sequence[keras.callbacks.Callback]) -> bool:

@@ -37,7 +37,7 @@ class Survivor:
         callbacks: Callbacks,
         state: Callable[[int | None], LoopState],
     ) -> "Survivor":
-        """A collective: one that saves, if this process holds all that a checkpoint needs."""
+        """A collective: this process's survivor, which saves if it holds a whole checkpoint."""
         backend = programs.learner.backend
         if backend.topology.processes == 1:
             return Survivor()
@@ -67,7 +67,7 @@ class Survivor:
         return []
 
     def training(self) -> AbstractContextManager[None]:
-        """Wraps all the others."""
+        """Wraps the whole loop."""
         return contextlib.nullcontext()
 
     def idle(self) -> AbstractContextManager[None]:
@@ -123,11 +123,11 @@ class _Saving(_Comparing):
             self._rescue.training = False
 
     def idle(self) -> AbstractContextManager[None]:
-        return self._rescue.offering(lambda: self._as_it_is()())
+        return self._rescue.offering(lambda: self._save_of_present_state()())
 
     def holding(self) -> AbstractContextManager[None]:
         self._comparison.make_due()
-        return self._rescue.offering(self._as_it_is())
+        return self._rescue.offering(self._save_of_present_state())
 
     @contextlib.contextmanager
     def stepping(self, first_step: int, begin: int) -> Iterator[None]:
@@ -147,8 +147,8 @@ class _Saving(_Comparing):
             yield
         self._comparison.note_steps()
 
-    def _as_it_is(self) -> rescue.Save:
-        """Between steps: what saves the present state. It is copied only if it then changes."""
+    def _save_of_present_state(self) -> rescue.Save:
+        """Between steps: a function that saves the state as it is now. Nothing is copied yet."""
         if self._comparison.changed_between_steps():
             return _refuse
         return functools.partial(self._save, *self._read())
