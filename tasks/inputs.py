@@ -35,7 +35,7 @@ def training_input(task: Task, model: keras.Model | None = None) -> Any:
         model = task.build_model() if isinstance(data, tf.data.Dataset) else keras.Sequential()
     if Preprocessing(model).exists:
         model = keras.Sequential()
-    example = next(one_pass(as_data(data, "train", model), 1, 0, 1))
+    example = next(one_pass(as_data(data, "train", model), 1))
     return keras.utils.unpack_x_y_sample_weight(example)[0]
 
 

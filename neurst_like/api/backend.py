@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.cluster.topology import Topology
-from neurst_like.collectives import ops, wrapping
+from neurst_like.collectives import ops, shards, wrapping
 from neurst_like.collectives.peers import CollectiveKind, Peers
 from neurst_like.collectives.transport import InProcess, Transport
 
@@ -193,11 +193,12 @@ class Backend(abc.ABC):
         return self.peers.all_gather_object(json.loads(json.dumps(value)))
 
     def shard_dataset(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
-        """This process's share of `dataset`, which must give every process the same order.
+        """A collective: this process's share of `dataset`. The shares hold each example once.
 
+        Any shuffle that went into `dataset` is given one order on all ranks.
         `GradAccumModel` knows a dataset that is made from the result, and doesn't split it again.
         """
-        return dataset.shard(self.topology.processes, self.topology.rank)
+        return shards.shard(dataset, self.peers, self.topology.processes, self.topology.rank)
 
     def wrap_optimizer(self, optimizer: keras.Optimizer) -> keras.Optimizer:
         """Makes `optimizer` average gradients over replicas before it clips and applies them.

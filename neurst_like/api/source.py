@@ -2,14 +2,19 @@
 
 import abc
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import optree
 
+from neurst_like.errors import ConfigError
+
 Batch = Any
 """Arrays with one row an example, nested in tuples and dicts. Usually `(x, y[, weight])`."""
 
+MAX_HASHED_EXAMPLES = 1 << 30
+_HASHED_AT_ONCE = 4 << 20  # Bytes.
 _SAMPLED_EXAMPLES = 64
 
 
@@ -35,9 +40,31 @@ class Source(abc.ABC):
         """
 
     def fingerprint(self) -> str:
-        """Identifies the content, wherever it is stored. By default, from a sample of it."""
+        """Identifies the content, wherever it is stored, so that a resume can refuse other data.
+
+        The default is a hash of a sample, and a run that saves checkpoints then also reads every
+        example at its start. Override it to spare that, as with a hash of the files.
+        """
         count = min(len(self), _SAMPLED_EXAMPLES)
         return digest(self.read(np.linspace(0, len(self) - 1, count).astype(np.int64)))
+
+    def whole_digest(self, tick: Callable[[], None]) -> str | None:
+        """A hash of every example, or None if `fingerprint` stands for them all."""
+        return self._read_digest(tick) if type(self).fingerprint is Source.fingerprint else None
+
+    def _read_digest(self, tick: Callable[[], None]) -> str:
+        if len(self) > MAX_HASHED_EXAMPLES:
+            raise ConfigError(
+                f"{type(self).__name__} has {len(self):,} examples, too many to read at each "
+                "start. Give it a fingerprint() method, so that a resume can refuse other data."
+            )
+        sha, first = hashlib.sha256(), self.read(np.zeros(1, np.int64))
+        example_bytes = sum(np.asarray(leaf).nbytes for leaf in optree.tree_leaves(first))
+        rows = max(1, _HASHED_AT_ONCE // max(example_bytes, 256))
+        for start in range(0, len(self), rows):
+            sha.update(digest(self.read(np.arange(start, min(start + rows, len(self))))).encode())
+            tick()
+        return sha.hexdigest()
 
 
 def digest(arrays: Batch) -> str:

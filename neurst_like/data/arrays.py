@@ -1,5 +1,6 @@
 """A `Source` over arrays."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,9 @@ class ArraySource(Source):
 
     def fingerprint(self) -> str:
         return digest(self._arrays) if self._bytes <= _HASHED_BYTES else super().fingerprint()
+
+    def whole_digest(self, tick: Callable[[], None]) -> str | None:
+        return None if self._bytes <= _HASHED_BYTES else self._read_digest(tick)
 
 
 def _as_arrays(value: Any) -> Batch:

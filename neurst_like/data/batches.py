@@ -3,17 +3,21 @@
 import abc
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import optree
 
+from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch, Source
 from neurst_like.data.cut import Cut
 from neurst_like.data.order import stream_indices
 
 REHEARSED_ROWS = 8
 """How many examples a model is tried on, eagerly, before anything is traced."""
+
+CONTENT_FACT = "content of the training data"
+"""What a refusal to resume calls the hash of all the examples."""
 
 Shapes = tuple[tuple[int | None, ...], ...]
 """The shape of each array of a batch. None is a length that varies."""
@@ -35,10 +39,6 @@ class Batches(abc.ABC):
     varying_axes: tuple[int, ...]
 
     @abc.abstractmethod
-    def read(self, step: int, indices: Sequence[int]) -> list[Batch]:
-        """Those micro-batches of `step`, which counts from 0. Steps are asked for in order."""
-
-    @abc.abstractmethod
     def sample(self) -> Batch:
         """A micro-batch that shows the structure, dtypes and shapes of them all."""
 
@@ -58,13 +58,9 @@ class Batches(abc.ABC):
     def identity(self) -> dict[str, str | int]:
         """What must not change between a run and its resumption."""
 
-    def read_numbered(self, step: int, indices: Sequence[int]) -> list[tuple[int, Batch]]:
-        """`read`, with the number from which each micro-batch's randomness follows."""
-        return list(zip(indices, self.read(step, indices), strict=True))
-
-    def shapes(self, step: int) -> list[Shapes]:
-        """The shapes in `step`, on any replica, if they can vary beyond `varying_axes`."""
-        return []
+    def content(self, observer: Observer) -> str | None:
+        """A hash of whatever `identity` leaves out of the data. It may have to read it all."""
+        return self.source.whole_digest(observer.tick) if self.source is not None else None
 
     def example_numbers(self, step: int, rows: Sequence[int]) -> list[int] | None:
         """Where these rows of a recent step are in the user's data, if that can be known."""
@@ -74,8 +70,17 @@ class Batches(abc.ABC):
         """What `restore` needs, beyond the step, to go on from `step`."""
         return {}
 
-    def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027
-        """Takes what `state` gave in an earlier run."""
+    def restore(self, step: int, state: Mapping[str, Any], observer: Observer) -> None:  # noqa: B027
+        """A collective: takes what `state` gave for `step` in an earlier run."""
+
+
+class RandomAccess(Protocol):
+    """`Batches` of which a process reads only its own micro-batches, with no word to the others."""
+
+    count: int
+
+    def read(self, step: int, indices: Sequence[int]) -> list[Batch]:
+        """Those micro-batches of `step`, which counts from 0. Steps are asked for in order."""
 
 
 class FixedBatches(Batches):
@@ -137,9 +142,9 @@ def first_examples(source: Source, seed: int) -> Batch:
     return source.read(stream_indices(0, min(REHEARSED_ROWS, len(source)), len(source), seed))
 
 
-def in_order(source: Source, rows: int, part: int = 0, parts: int = 1) -> Iterator[Batch]:
-    """One pass in batches of `rows`, the last perhaps short: every `parts`-th, from `part` on."""
-    for start in range(part * rows, len(source), parts * rows):
+def in_order(source: Source, rows: int) -> Iterator[Batch]:
+    """One pass in batches of `rows`, the last perhaps short."""
+    for start in range(0, len(source), rows):
         yield source.read(np.arange(start, min(start + rows, len(source))))
 
 

@@ -10,7 +10,6 @@ import optree
 from neurst_like.api.source import Batch, Source
 from neurst_like.data.batches import Batches, first_examples
 from neurst_like.data.order import shuffled
-from neurst_like.data.stream import Stream
 from neurst_like.errors import ConfigError
 
 _MOST_CANDIDATES = 256
@@ -47,9 +46,7 @@ class TokenBatches(Batches):
 
     varying_axes = (0, 1)
 
-    def __init__(
-        self, source: Source | Stream, tokens: int, count: int, buckets: int, seed: int
-    ) -> None:
+    def __init__(self, source: object, tokens: int, count: int, buckets: int, seed: int) -> None:
         if not isinstance(source, Source) or source.lengths is None:
             raise ConfigError(
                 "micro_batch_tokens needs sequences: a Source with `lengths`, such as "

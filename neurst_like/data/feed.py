@@ -1,6 +1,5 @@
 """Carries micro-batches into the compiled step, several steps' worth at a time."""
 
-import functools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -12,7 +11,7 @@ import tensorflow as tf
 
 from neurst_like.api.backend import Backend
 from neurst_like.api.source import Batch
-from neurst_like.data.batches import Batches, Shapes
+from neurst_like.data.batches import RandomAccess, Shapes
 from neurst_like.data.cut import share
 from neurst_like.data.order import micro_batch_keys
 from neurst_like.errors import ConfigError
@@ -185,13 +184,9 @@ class InputChunk(NamedTuple):
 
 
 def input_chunks(
-    batches: Batches, spec: BatchSpec, count: int | None, steps: range, seed: int, backend: Backend
+    batches: RandomAccess, spec: BatchSpec, steps: range, seed: int, backend: Backend
 ) -> Iterator[InputChunk]:
-    """Reads this process's share of `steps`, in chunks that are bounded by bytes, steps and time.
-
-    If a step's examples don't fit `spec`, a chunk with a wider spec and no fixed `count` begins
-    there, on every process.
-    """
+    """Reads this process's share of `steps`, in chunks bounded by bytes, steps and time."""
     shares = [share(batches.count, backend.size, replica) for replica in backend.local_replicas]
     read: list[list[Numbered]] = []
     first, most, deadline = steps.start, 0, 0.0
@@ -199,21 +194,17 @@ def input_chunks(
     def flushed() -> Iterator[InputChunk]:
         nonlocal first, read
         if read:
-            chunk, read = InputChunk.packed(first, read, spec, count, seed), []
+            chunk, read = InputChunk.packed(first, read, spec, batches.count, seed), []
             first = chunk.end
             yield chunk
 
     for step in steps:
         started = time.monotonic()
         try:
-            wider = functools.reduce(BatchSpec.widened, batches.shapes(step), spec)
-            dealt = [batches.read_numbered(step, indices) for indices in shares]
+            dealt = [list(zip(own, batches.read(step, own), strict=True)) for own in shares]
         except Exception:
             yield from flushed()  # The steps before a bad example are still good.
             raise
-        if wider is not spec:
-            yield from flushed()
-            spec, count = wider, None
         if not read:
             size = sum(np.asarray(array).nbytes for array in keras.tree.flatten(dealt))
             most = min(_BLOCK_BYTES // max(1, size), _BLOCK_STEPS)

@@ -1,7 +1,8 @@
 """Applies a KerasHub task's preprocessor, which its own `fit` would apply and its `call` won't.
 
 Text that can be read in any order is tokenised once, before the first step. Anything else is
-preprocessed as it is read, since images, say, would not fit in memory at the model's size.
+preprocessed as it is read: images would not fit in memory at the model's size, and a preprocessor
+that draws random numbers, as for a masked language model, has to draw anew in each epoch.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,41 +13,64 @@ import numpy as np
 import optree
 import tensorflow as tf
 
+from neurst_like import private
 from neurst_like.api.source import Batch, Source
 from neurst_like.data.arrays import ArraySource
 from neurst_like.data.batches import concatenate, in_order
 
 _ROWS_AT_ONCE = 1024
+# Parts of the names of ops that draw from a hidden state, or that move a seed variable on.
+_RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial", "Rng", "AssignVariable", "PyFunc")
 
 
 class Preprocessing:
     """What `model` does to its data before its `call`. For most models, that is nothing."""
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: Any) -> None:
         self.exists = hasattr(model, "preprocess_samples") and bool(
             getattr(model, "preprocessor", None)
         )
         if self.exists:
             self._function = model.preprocess_samples
             self._takes_text = getattr(model.preprocessor, "tokenizer", None) is not None
-            # Traced, as in tf.data: KerasHub's tokenizers run other code when called eagerly.
-            self._traced = tf.function(self._function, reduce_retracing=True)
+            self.reseed(None)
+
+    def reseed(self, seed: int | None) -> None:
+        """Makes the draws that follow depend on `seed` alone. The next batch is traced anew."""
+
+        def seeded(*parts: Any) -> Any:
+            if seed is not None:
+                tf.compat.v1.get_default_graph().seed = seed
+            return self._function(*parts)
+
+        # Traced, as in tf.data: KerasHub's tokenizers run other code when called eagerly.
+        self._traced = tf.function(seeded, reduce_retracing=True)
+
+    def is_random(self, batch: Batch) -> bool:
+        """Whether data like `batch` may come out otherwise each time that it is preprocessed."""
+        if not self._applies(batch):
+            return False
+        nodes = private.nodes_of(self._traced.get_concrete_function(*_as_arguments(batch)))
+        named = {node.op for node in nodes if any(part in node.op for part in _RANDOM_OPS)}
+        return any(map(private.is_stateful, named))
 
     def of_batch(self, batch: Batch) -> Batch:
         if not self._applies(batch):
             return batch
         with tf.device("CPU:0"):
-            tensors = optree.tree_map(tf.constant, batch)
-            done = self._traced(*keras.utils.unpack_x_y_sample_weight(tensors))
+            done = self._traced(*_as_arguments(batch))
         batch = done if isinstance(done, tuple) else (done,)
         return optree.tree_map(np.asarray, batch)
 
     def of_dataset(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         return dataset.map(self._function) if self._applies(dataset.element_spec) else dataset
 
-    def of_source(self, source: Source) -> Source:
+    def of_source(self, source: Source) -> Source | None:
+        """The preprocessed examples, or None if those are random, which a `Source` can't be."""
         if not self.exists or not self._applies(first := source.read(np.zeros(1, np.int64))):
             return source
+        if self.is_random(first):
+            return None
         if not has_text(first):
             return _Preprocessed(source, self.of_batch)
         tokens = self._whole(source)
@@ -56,8 +80,10 @@ class Preprocessing:
         """For `fit`'s arguments. Only text is done here: the rest is left to `of_batch`."""
         if not self.exists or not has_text((x,)):
             return x, y, sample_weight
-        tokens = self._whole(ArraySource((x, y, sample_weight)))
-        return keras.utils.unpack_x_y_sample_weight(tokens)
+        source = ArraySource((x, y, sample_weight))
+        is_random = self.is_random(source.read(np.zeros(1, np.int64)))
+        arrays = source.read(np.arange(len(source))) if is_random else self._whole(source)
+        return keras.utils.unpack_x_y_sample_weight(arrays)
 
     def _whole(self, source: Source) -> Batch:
         return concatenate([self.of_batch(batch) for batch in in_order(source, _ROWS_AT_ONCE)])
@@ -81,6 +107,9 @@ class _Preprocessed(Source):
     def fingerprint(self) -> str:
         return self._source.fingerprint()
 
+    def whole_digest(self, tick: Callable[[], None]) -> str | None:
+        return self._source.whole_digest(tick)
+
 
 class _Trimmed(ArraySource):
     """Pads a batch to its longest text, where the preprocessor pads all to `sequence_length`."""
@@ -96,6 +125,11 @@ class _Trimmed(ArraySource):
         x, y, weight = super().read(indices)
         width = self.lengths[indices].max(initial=1)
         return {name: array[:, :width] for name, array in x.items()}, y, weight
+
+
+def _as_arguments(batch: Batch) -> tuple[Any, Any, Any]:
+    with tf.device("CPU:0"):
+        return keras.utils.unpack_x_y_sample_weight(optree.tree_map(tf.constant, batch))
 
 
 def _can_be_trimmed(x: Any, y: Any = None, weight: Any = None) -> bool:

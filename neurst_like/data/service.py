@@ -19,7 +19,7 @@ from neurst_like.api.source import Batch
 from neurst_like.cluster.topology import split_address
 from neurst_like.data.batches import REHEARSED_ROWS, FixedBatches, concatenate, rows_of, take
 from neurst_like.data.cut import Cut
-from neurst_like.data.stream import Stream, window_rows
+from neurst_like.data.reading.stream import window_rows
 from neurst_like.errors import ConfigError, Crash, require_positive
 
 _SERVICE = tf.data.experimental.service
@@ -48,28 +48,21 @@ class DataService:
         require_positive(False, **{"DataService.timeout": self.timeout or 0})
 
 
-class ServiceStream(Stream):
+class ServiceStream:
     """One job on the service for all the ranks. Its workers share each epoch out as they go."""
 
     def __init__(self, service: DataService, examples: tf.data.Dataset) -> None:
         self._service = service
         self._examples = examples
 
-    def require_fixed_order(self) -> None:
-        raise ConfigError(
-            "Exact mode can't be used with a DataService, where timing decides which examples "
-            "make up a step. Set Trainer.exact = False, or train on the dataset itself."
-        )
-
-    def batches(self, cut: Cut, seed: int) -> FixedBatches:
+    def batches(self, cut: Cut, seed: int, backend: Backend) -> FixedBatches:
+        """A collective: the training steps that it gives."""
         # A new name at each start: a job that the service has seen would not begin afresh.
-        name = uuid.uuid4().hex.encode()
-        if Backend.current:
-            name = Backend.current.exchange(name)[0]
+        name = backend.peers.broadcast_object(uuid.uuid4().hex)
         first = self.sample(REHEARSED_ROWS)
         window = window_rows(first)
         endless = self._examples.shuffle(window, int(name[:7], 16)).repeat()
-        job = self._served(endless.batch(max(cut.sizes)), name.decode())
+        job = self._served(endless.batch(max(cut.sizes)), name)
         return _ServiceBatches(self, job, cut, first)
 
     def read_pass(self, rows: int) -> Iterator[Batch]:
@@ -132,7 +125,7 @@ class ServiceStream(Stream):
 
 
 class _ServiceBatches(FixedBatches):
-    def __init__(self, stream: Stream, job: Iterator[Batch], cut: Cut, first: Batch) -> None:
+    def __init__(self, stream: ServiceStream, job: Iterator[Batch], cut: Cut, first: Batch) -> None:
         super().__init__(cut)
         self._first = first
         self._stream = stream

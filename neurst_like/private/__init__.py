@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from neurst_like.private.broadcasting import *
 from neurst_like.private.compiling import *
+from neurst_like.private.dataset_graphs import *
 from neurst_like.private.datasets import *
 from neurst_like.private.distribute import *
 from neurst_like.private.keras2 import *

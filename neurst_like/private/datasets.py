@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,14 +13,32 @@ from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.framework import op_def_registry
 
 from neurst_like.private import shuffling
+from neurst_like.private.dataset_graphs import constant_input, graph_of, pipeline_of
 
 
 def shards_of(dataset: tf.data.Dataset) -> list[tuple[int, int]]:
     """The arguments of each `shard` call that went into `dataset`."""
-    found = [shard for source in dataset._inputs() for shard in shards_of(source)]
-    if hasattr(dataset, "_num_shards") and hasattr(dataset, "_index"):
-        found.append((int(dataset._num_shards), int(dataset._index)))
-    return found
+    parts = [part for part in pipeline_of(dataset) if hasattr(part, "_num_shards")]
+    return [(int(part._num_shards), int(part._index)) for part in reversed(parts)]
+
+
+def marked_as_shard(dataset: tf.data.Dataset, count: int, index: int) -> tf.data.Dataset:
+    """All of `dataset`, which `shards_of` then takes for the result of `shard(count, index)`."""
+    marked = dataset_ops.UnaryUnchangedStructureDataset(dataset, dataset._variant_tensor)
+    marked._num_shards, marked._index = count, index
+    return marked
+
+
+def cache_files(dataset: tf.data.Dataset) -> list[str]:
+    """The file name that each `cache` of the pipeline was given, where it has one."""
+    caches = [part for part in pipeline_of(dataset) if stage_of(part).name == "cache"]
+    return [name for cache in caches if (name := cache._filename.numpy().decode())]
+
+
+def may_reorder(dataset: tf.data.Dataset) -> bool:
+    """Whether tf.data has been allowed to give whichever element is ready first."""
+    flags = [getattr(part, "_deterministic", None) for part in pipeline_of(dataset)]
+    return "false" in flags or dataset.options().deterministic is False
 
 
 class Stage(NamedTuple):
@@ -31,7 +50,7 @@ class Stage(NamedTuple):
         function: What it was given to call, as traced: flat tensors in and out.
         parallel: Whether it was given `num_parallel_calls`.
         apply: Makes the same call on another dataset. Only calls that never look inside an
-            element have it.
+            element have it. For a shuffle, see `shuffled_like`.
     """
 
     name: str
@@ -52,32 +71,56 @@ def stage_of(dataset: Any) -> Stage:
         "prefetch": lambda other: other.prefetch(dataset._buffer_size),
         "repeat": lambda other: other.repeat(dataset._count),
         "shard": lambda other: other.shard(dataset._num_shards, dataset._index),
-        "shuffle": lambda other: _shuffled_like(dataset, other),
         "skip": lambda other: other.skip(dataset._count),
         "take": lambda other: other.take(dataset._count),
     }
-    if name == "shuffle" and not _can_be_copied(dataset):
-        del calls[name]
     return Stage(name, dataset._inputs(), function, "Parallel" in words, calls.get(name))
 
 
-def _can_be_copied(shuffle: Any) -> bool:
-    """Not if it keeps one unseeded order, as for splitting off test data: a copy draws another."""
-    return bool(shuffle._reshuffle_each_iteration or shuffle._seed or shuffle._seed2)
+def allows_any_order(dataset: Any) -> bool:
+    """Whether it is a shuffle that has no seed, and draws a new order for each pass."""
+    reshuffles = getattr(dataset, "_reshuffle_each_iteration", False)
+    return bool(reshuffles and not (dataset._seed or dataset._seed2))
 
 
-def _shuffled_like(shuffle: Any, other: Any) -> tf.data.Dataset:
-    """`other.shuffle` would mix the seed with the global one a second time."""
+def shuffled_like(shuffle: Any, other: Any, seed: int) -> tf.data.Dataset | None:
+    """`other` in the orders that `shuffle` gives its own input, or None if that can't be done.
+
+    A shuffle's order follows the number of passes that anyone has made over it. So the copy
+    shares the original's seed generator, and the two stay in step whoever iterates them.
+
+    If the shuffle `allows_any_order`, the copy takes `seed` instead, so that the ranks agree and a
+    run can be repeated.
+    """
+    seeds = (shuffle._seed, shuffle._seed2)
+    generator = tf.raw_ops.DummySeedGenerator()
+    if allows_any_order(shuffle):
+        seeds = (seed, 1)
+    elif shuffle._reshuffle_each_iteration or not any(seeds):
+        generator = _seed_generator(shuffle)
+    if generator is None:
+        return None
     variant = tf.raw_ops.ShuffleDatasetV3(
         input_dataset=other._variant_tensor,
         buffer_size=shuffle._buffer_size,
-        seed=shuffle._seed,
-        seed2=shuffle._seed2,
-        seed_generator=tf.raw_ops.DummySeedGenerator(),
+        seed=seeds[0],
+        seed2=seeds[1],
+        seed_generator=generator,
         reshuffle_each_iteration=shuffle._reshuffle_each_iteration,
         **other._flat_structure,
     )
     return dataset_ops.UnaryUnchangedStructureDataset(other, variant)
+
+
+def _seed_generator(shuffle: Any) -> tf.Tensor | None:
+    """Only the serialized pipeline shows the handle. That copies its arrays, so it is done once."""
+    if not hasattr(shuffle, "_found_generator"):
+        shuffle._found_generator = None
+        if (graph := graph_of(shuffle)) is not None:
+            (result,) = next(node for node in graph.node if node.op == "_Retval").input
+            node = next(node for node in graph.node if node.name == result)
+            shuffle._found_generator = constant_input(graph, node, 4)
+    return shuffle._found_generator
 
 
 def arrays_behind(slices: Any) -> Any:
@@ -112,6 +155,13 @@ def yields_batches(x: Any) -> bool:
         or data_adapters.is_torch_dataloader(x)
         or data_adapters.is_grain_dataset(x)
     )
+
+
+def batch_count(adapter: Any, x: Any) -> int | None:
+    """The batches in a pass, if that is known. Keras doesn't ask a Grain dataset."""
+    if data_adapters.is_grain_dataset(x) and hasattr(x, "__len__"):
+        return None if len(x) == sys.maxsize else len(x)
+    return adapter.num_batches
 
 
 def numpy_batches(adapter: Any, check: Callable[[Any], None]) -> Iterator[Any]:

@@ -3,12 +3,15 @@
 import abc
 import contextlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from neurst_like.api.backend import Backend
-from neurst_like.data.batches import Batches
+from neurst_like.api.observer import Observer
+from neurst_like.data.batches import Batches, RandomAccess
 from neurst_like.data.feed import BatchSpec, InputChunk, input_chunks
 from neurst_like.data.prefetch import prefetched
+from neurst_like.data.reading.stream import StreamBatches
+from neurst_like.training.progress.startup import announced
 
 
 class Feed(abc.ABC):
@@ -60,7 +63,7 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     def restore(self, step: int, state: Mapping[str, Any]) -> None:
-        """Goes to the place at which an earlier run took `state`."""
+        """A collective: goes to the place at which an earlier run took `state`."""
 
 
 class TaskFeed(Feed):
@@ -73,7 +76,13 @@ class TaskFeed(Feed):
     epoch_length: int
 
     def __init__(
-        self, batches: Batches, last_step: int, epoch_length: int, seed: int, backend: Backend
+        self,
+        batches: Batches,
+        last_step: int,
+        epoch_length: int,
+        seed: int,
+        backend: Backend,
+        observer: Observer,
     ) -> None:
         self.goal = last_step
         self.epoch_length = epoch_length
@@ -81,6 +90,7 @@ class TaskFeed(Feed):
         self._batches = batches
         self._seed = seed
         self._backend = backend
+        self._observer = observer
         self._reading = contextlib.ExitStack()
         self._chunks: Iterator[InputChunk] | None = None
         self._chunk: InputChunk | None = None
@@ -112,16 +122,22 @@ class TaskFeed(Feed):
     def restore(self, step: int, state: Mapping[str, Any]) -> None:
         self.step, self.epoch = step, step // self.epoch_length
         self.epoch_start = self.epoch * self.epoch_length
-        self._batches.restore(state)
+        with announced(self._observer, "reading the training data up to where it stopped"):
+            self._batches.restore(step, state, self._observer)
         self.spec = self.spec.widened(state.get("shapes", self.spec.shapes))
 
     def close(self) -> None:
         self._reading.close()
 
     def _next_chunk(self) -> InputChunk:
-        if self._chunks is None:
-            steps, backend = range(self.step, self.goal), self._backend
-            count = self._batches.count if self.spec == self._first_spec else None
-            chunks = input_chunks(self._batches, self.spec, count, steps, self._seed, backend)
-            self._chunks = self._reading.enter_context(prefetched(chunks))
-        return next(self._chunks)
+        self._chunks = self._chunks or self._reading.enter_context(self._read())
+        chunk = next(self._chunks)
+        is_fixed = chunk.spec == self._first_spec
+        return chunk._replace(micro_batches=self._batches.count if is_fixed else None)
+
+    def _read(self) -> contextlib.AbstractContextManager[Iterator[InputChunk]]:
+        steps, batches = range(self.step, self.goal), self._batches
+        if isinstance(batches, StreamBatches):
+            return contextlib.closing(batches.chunks(self.spec, steps))
+        own = cast(RandomAccess, batches)
+        return prefetched(input_chunks(own, self.spec, steps, self._seed, self._backend))

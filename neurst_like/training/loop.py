@@ -55,7 +55,8 @@ class Loop:
         programs: The compiled step.
         feed: The batches, and the run's place in them.
         cadence: When to summarise and to save.
-        validate: Scores the model, or returns nothing if this epoch has no validation.
+        validate: Scores the model between the callbacks' test hooks, as `Evaluation.scored` does.
+            It gives nothing if this epoch has no validation.
         callbacks: The user's.
         summaries: The running loss and metrics.
         observer: Hears of progress, and asks for a stop on a signal.
@@ -68,7 +69,7 @@ class Loop:
     programs: Programs
     feed: Feed
     cadence: Cadence
-    validate: Callable[[], Logs]
+    validate: Callable[[Callbacks], contextlib.AbstractContextManager[Logs]]
     callbacks: Callbacks
     summaries: Summaries
     observer: Observer
@@ -160,10 +161,11 @@ class Loop:
         """The scores of the current weights, which are computed and reported only once."""
         if self._validation is None:
             self.programs.current.settle()
-            self._validation = self.validate()
-            self.summaries.write(self.feed.step, self.speed.rate, self._validation)
-            if self.checkpoints:
-                self.checkpoints.offer(self.feed.step, self.summaries.logs(self._validation))
+            with self.validate(self.callbacks) as scores:
+                self.summaries.write(self.feed.step, self.speed.rate, scores)
+                if self.checkpoints:
+                    self.checkpoints.offer(self.feed.step, self.summaries.logs(scores))
+            self._validation = scores
         return self._validation
 
     def _begin_callbacks(self, resuming: bool) -> None:

@@ -9,11 +9,11 @@ import keras
 from neurst_like.api.backend import Backend
 from neurst_like.checkpoints import layer_state
 from neurst_like.collectives.peers import CollectiveKind
-from neurst_like.data.epochs import Epochs
+from neurst_like.data.reading.epochs import Epochs
 from neurst_like.errors import ConfigError
 from neurst_like.step.options import StepOptions
 from neurst_like.training.callbacks import Callbacks, Logs
-from neurst_like.training.evaluation import KerasEvaluation
+from neurst_like.training.evaluation import Evaluation
 from neurst_like.training.frozen_base import share_all_but_base
 from neurst_like.training.programs import Programs
 from neurst_like.training.progress.script import ScriptObserver
@@ -118,8 +118,8 @@ class WrappedModel(keras.Model):
     ) -> Any:
         """Scores rank 0's weights on every example once, and gives every rank the result."""
         layer_state.share(self.model, self.backend, CollectiveKind.EVALUATE)
-        data = Epochs(self.model, x, y, sample_weight, batch_size, steps)
-        evaluation = KerasEvaluation(self.programs, data, ScriptObserver(self.backend, verbose))
+        data = Epochs.of(self.model, x, y, sample_weight, batch_size, steps)
+        evaluation = Evaluation(self.programs, data, ScriptObserver(self.backend, verbose))
         share_all_but_base(self.model, self.backend)
         self.programs.follow_layer_state()
         runner = Callbacks(callbacks, self, self.backend, verbose, None, evaluation.length)

@@ -9,11 +9,12 @@ import numpy as np
 
 from neurst_like.api.backend import Backend
 from neurst_like.api.observer import Observer
-from neurst_like.api.source import Batch, Source
+from neurst_like.api.source import Batch
 from neurst_like.api.task import Task
+from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.batches import rows_of
-from neurst_like.data.datasets import one_pass
-from neurst_like.data.stream import Stream
+from neurst_like.data.datasets import Data, in_batches
+from neurst_like.data.reading.rounds import Rounds
 from neurst_like.errors import ConfigError
 
 Columns = Mapping[str, Sequence[Any]]
@@ -24,23 +25,20 @@ _BATCHES_A_ROUND = 8
 def predictions(
     task: Task,
     model: keras.Model,
-    data: Source | Stream,
+    data: Data,
     rows: int,
     backend: Backend,
     observer: Observer,
 ) -> Iterator[Columns]:
     """A collective: yields every batch's columns, on every process."""
-    batches = one_pass(data, rows, backend.topology.rank, backend.topology.processes)
-    while True:
+    rounds = Rounds(in_batches(data, rows), backend, CollectiveKind.EVALUATE, 0, rows, None)
+    for _, own in rounds.whole_batches(_BATCHES_A_ROUND * backend.topology.processes):
         mine = []
-        for batch in itertools.islice(batches, _BATCHES_A_ROUND):
-            mine.append(_checked(task, task.predict(model, batch), batch))
+        for number, (batch,), _ in own:
+            mine.append((number, _checked(task, task.predict(model, batch), batch)))
             observer.tick()
-        shares = backend.all_gather_object(mine)
-        for turn in itertools.zip_longest(*shares):
-            yield from (columns for columns in turn if columns is not None)
-        if len(shares[-1]) < _BATCHES_A_ROUND:
-            return
+        shares = itertools.chain.from_iterable(backend.peers.all_gather_object(mine))
+        yield from (columns for _, columns in sorted(shares, key=lambda share: share[0]))
 
 
 def with_places(batches: Iterator[Columns], places: Mapping[str, Any]) -> Iterator[Columns]:

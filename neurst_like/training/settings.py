@@ -17,8 +17,8 @@ from neurst_like.checkpoints import store
 from neurst_like.data.batches import Batches, SourceBatches
 from neurst_like.data.buckets import TokenBatches
 from neurst_like.data.cut import Cut
-from neurst_like.data.datasets import as_data
-from neurst_like.data.stream import Stream
+from neurst_like.data.datasets import Data, as_data, served
+from neurst_like.data.service import DataService
 from neurst_like.errors import ConfigError, require_kind, require_positive, suggest
 from neurst_like.run_folder.weights import WarmStart
 from neurst_like.step.learner import Learner
@@ -108,7 +108,7 @@ def checked_task(settings: Settings) -> Task:
     require_kind("keep_best", s.keep_best, KeepBest)
     for tracker in s.trackers if isinstance(s.trackers, list | tuple) else [[s.trackers]]:
         require_kind("An item of the list `trackers`", tracker, Observer, "MLflow")
-    StepOptions(**step_options(s))
+    StepOptions(**step_options(s)).check_batch_size(s.global_batch_size)
     callbacks.check(s.callbacks)
     if not isinstance(s.task, Task):
         raise ConfigError(
@@ -210,9 +210,18 @@ def _fresh_optimizer(optimizer: keras.Optimizer | str) -> keras.Optimizer:
 
 
 def training_batches(
-    settings: Settings, task: Task, model: keras.Model, replicas: int, observer: Observer
+    settings: Settings, task: Task, model: keras.Model, backend: Backend, observer: Observer
 ) -> Batches:
-    s, data = settings, as_data(task.data("train"), "train", model)
+    """A collective."""
+    s, given, replicas = settings, task.data("train"), backend.size
+    if s.exact and isinstance(given, DataService):
+        raise ConfigError(
+            "Exact mode can't be used with a DataService, where timing decides which examples "
+            "make up a step. Set Trainer.exact = False, or train on the dataset itself."
+        )
+    data = (
+        served(given, model) if isinstance(given, DataService) else as_data(given, "train", model)
+    )
     batches: Batches
     if s.micro_batch_tokens and s.update_cycle:
         batches = TokenBatches(data, s.micro_batch_tokens, s.update_cycle, s.length_buckets, s.seed)
@@ -221,9 +230,7 @@ def training_batches(
         if isinstance(data, Source):
             batches = SourceBatches(data, cut, s.seed)
         else:
-            if s.exact:
-                data.require_fixed_order()
-            batches = data.batches(cut, s.seed)
+            batches = data.batches(cut, s.seed, backend)
     if batches.count < replicas:
         observer.warn(
             f"A step has {batches.count} micro-batch(es) for {replicas} replicas, so some "
@@ -232,7 +239,7 @@ def training_batches(
     return batches
 
 
-def rows_at_once(settings: Settings, data: Source | Stream, whole: bool = False) -> int:
+def rows_at_once(settings: Settings, data: Data, whole: bool = False) -> int:
     """The rows to evaluate or predict on at once, or those of a `whole` global batch.
 
     No replica count changes either.

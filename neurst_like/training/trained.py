@@ -9,14 +9,12 @@ import keras
 from neurst_like.api.backend import Backend
 from neurst_like.api.model_task import ModelTask
 from neurst_like.api.observer import Observer
-from neurst_like.api.source import Source
 from neurst_like.api.task import Task
 from neurst_like.checkpoints import layer_state
 from neurst_like.checkpoints.best import Best
 from neurst_like.checkpoints.state import share
 from neurst_like.checkpoints.store import Store
-from neurst_like.data.datasets import as_data, one_pass
-from neurst_like.data.stream import Stream
+from neurst_like.data.datasets import Data, as_data, one_pass
 from neurst_like.errors import ConfigError
 from neurst_like.readers.models import lacks_secrets, open_model
 from neurst_like.run_folder import assets, outputs, weights
@@ -50,7 +48,7 @@ def opened(
     if from_config:
         if not learner.model.built or not learner.model.weights:
             data = split_data(task, "train", learner.model)
-            learner.rehearse(next(one_pass(data, 8, 0, 1)), "train", observer)
+            learner.rehearse(next(one_pass(data, 8)), "train", observer)
         if chosen.lora and chosen.warm_start and backend.is_chief and file.suffix != ".keras":
             chosen.warm_start.load(learner.model, observer)  # It may have given the frozen base.
         load = functools.partial(weights.load_all, learner.model, file, observer)
@@ -61,7 +59,7 @@ def opened(
     return task, learner
 
 
-def split_data(task: Task, split: str, model: keras.Model) -> Source | Stream:
+def split_data(task: Task, split: str, model: keras.Model) -> Data:
     if (data := task.data(split)) is None:
         raise ConfigError(f"The task has no {split} data. Choose another --split.")
     return as_data(data, split, model)

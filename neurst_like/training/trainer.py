@@ -20,7 +20,7 @@ from neurst_like.checkpoints.manager import CheckpointManager, RunFacts
 from neurst_like.checkpoints.state import TrainState
 from neurst_like.checkpoints.store import Store
 from neurst_like.console import Console
-from neurst_like.data.batches import Batches
+from neurst_like.data.batches import CONTENT_FACT, Batches
 from neurst_like.readers.indexed import summaries_of
 from neurst_like.readers.summary import Summary
 from neurst_like.redaction import redact
@@ -131,7 +131,7 @@ class Trainer(settings.Settings):
             run.programs,
             run.feed,
             Cadence(self.summary_steps, self.checkpoint_steps),
-            run.validate,
+            run.validate.scored,
             callbacks,
             Summaries(run.programs, job.observer, journal.record),
             job.observer,
@@ -156,21 +156,21 @@ class Trainer(settings.Settings):
             files = assets.share(task, job.folder if resuming else None, backend)
             model = settings.built_model(self, task, backend)
             started_weights = self._give_vocabularies(model, resuming, job)
-            batches = settings.training_batches(self, task, model, backend.size, observer)
+            batches = settings.training_batches(self, task, model, backend, observer)
         if batches.note and backend.topology.processes > 1:
             observer.notice(batches.note)
         learner = settings.learner(self, task, model, backend, batches.varying_axes)
         programs = Programs(learner)
         programs.rehearse(batches.first_examples(), "train", observer)
         rows = functools.partial(settings.rows_at_once, self)
-        validate = Validation(task, learner, rows, observer)
+        validate = Validation(task, programs, rows, observer)
         for read in (data_read := summaries_of(batches.source, validate.data)):
             observer.notice(str(read))  # The readers have logged their warnings already.
         if self.warm_start and backend.is_chief and not resuming:
             held_out.require_unseen_by(self.warm_start.path, summaries_of(validate.data))
         with announced(observer, "counting the examples"):
             last_step, eval_steps = settings.length(self, batches)
-        feed = TaskFeed(batches, last_step, eval_steps, self.seed, backend)
+        feed = TaskFeed(batches, last_step, eval_steps, self.seed, backend, observer)
         job.resources.callback(feed.close)
         if started_weights != len(model.weights):
             self._warm_start(model, resuming, job)
@@ -317,6 +317,10 @@ class Trainer(settings.Settings):
             cut["micro_batch_size"] = size if fixed else "one a replica"
         objective = task.objective(programs.learner.model) if isinstance(task, ModelTask) else task
         saves = job.backend.peers.broadcast_object(job.folder is not None)
+        if saves or job.backend.topology.processes > 1:  # Else nothing will compare it.
+            with announced(job.observer, "hashing the training data"):
+                content = batches.content(job.observer)
+            data |= {CONTENT_FACT: content} if content else {}
         loss = loss_facts(programs, objective, self.class_weight, saves)
         names = ("warm_start", "eval_steps", "keep_best")
         others = {name: redact(repr(getattr(self, name))) for name in names}

@@ -1,18 +1,16 @@
 """Evaluates a task on one of its splits."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable
 
 from neurst_like.api.model_task import ModelTask
 from neurst_like.api.observer import Observer
 from neurst_like.api.source import Source
 from neurst_like.api.task import Task
-from neurst_like.data.batches import REHEARSED_ROWS, first_examples, regrouped, shapes_of
-from neurst_like.data.datasets import as_data, one_pass
-from neurst_like.data.feed import BatchSpec
-from neurst_like.data.stream import Stream
-from neurst_like.step.learner import Learner
-from neurst_like.training.callbacks import Logs
-from neurst_like.training.evaluation import Dealt, Scorer
+from neurst_like.data.batches import REHEARSED_ROWS, first_examples
+from neurst_like.data.datasets import as_data, in_batches
+from neurst_like.training.callbacks import Callbacks, Logs
+from neurst_like.training.evaluation import Evaluation
 from neurst_like.training.predictions import joined, predictions
 from neurst_like.training.programs import Programs
 
@@ -26,14 +24,14 @@ class Validation:
     def __init__(
         self,
         task: Task,
-        learner: Learner,
+        programs: Programs,
         rows: Callable[..., int],
         observer: Observer,
         split: str = "validation",
     ) -> None:
-        given = task.data(split)
+        given, learner = task.data(split), programs.learner
         self.data = None if given is None else as_data(given, split, learner.model)
-        self._programs = Programs(learner)
+        self._programs = programs
         self._task = task
         self._split = split
         self._task_scores = type(task).score is not Task.score
@@ -43,14 +41,15 @@ class Validation:
         self._rows = rows(self.data)
         # A loss that Keras reduces, such as a sum, follows the size of the batch that it is of.
         by_keras = isinstance(task, ModelTask) and task.objective(learner.model) is not task
-        self._batch_rows = rows(self.data, whole=by_keras)
+        batch_rows, examples = rows(self.data, whole=by_keras), None
         if isinstance(self.data, Source):
             examples = first_examples(self.data, 0)
-        else:
-            examples = self.data.sample(REHEARSED_ROWS)
-        are_sequences = getattr(self.data, "lengths", None) is not None
-        self._spec = BatchSpec(examples, (0, 1) if are_sequences else (0,))
-        self._programs.rehearse(examples, split, observer)
+        elif not by_keras:  # The model is tried on the first batch.
+            batch_rows *= -(-REHEARSED_ROWS // batch_rows)
+        batches, cut = in_batches(self.data, batch_rows), (self._rows, None)
+        self._evaluation = Evaluation(
+            programs, batches, observer, cut, split, examples, self._task_logs
+        )
 
     def logged_names(self) -> list[str] | None:
         """What callbacks will be given, unless only a validation can tell."""
@@ -63,25 +62,21 @@ class Validation:
         return [*names, *(f"val_{name}" for name in learner.logged_names(training=False))]
 
     def __call__(self) -> Logs:
-        if (data := self.data) is None:
+        with self.scored(None) as logs:
+            return logs
+
+    def scored(self, callbacks: Callbacks | None) -> contextlib.AbstractContextManager[Logs]:
+        """See `Evaluation.scored`."""
+        if self.data is None:
+            return contextlib.nullcontext({})
+        return self._evaluation.scored(callbacks)
+
+    def _task_logs(self) -> Logs:
+        if self.data is None or not self._task_scores:
             return {}
         model, backend = self._programs.learner.model, self._programs.learner.backend
-        scores = Scorer(self._programs, self._spec, self._observer)
-        scores.add(self._dealt(data))
-        results = scores.logs()
-        if self._task_scores:
-            found = joined(
-                predictions(self._task, model, data, self._rows, backend, self._observer)
-            )
-            own = self._task.score(self._split, found) if backend.is_chief else {}
-            results |= backend.broadcast_object({name: float(value) for name, value in own.items()})
-        return results
-
-    def _dealt(self, data: Source | Stream) -> Iterator[Dealt]:
-        # By process, not by replica: a pass over a shuffled dataset must be started only once.
-        topology = self._programs.learner.backend.topology
-        rank, processes = topology.rank, topology.processes
-        for index, batch in enumerate(one_pass(data, self._batch_rows, rank, processes)):
-            if isinstance(data, Stream):
-                self._spec = self._spec.widened(shapes_of(batch))
-            yield Dealt(rank + index * processes, list(regrouped([batch], self._rows)), self._spec)
+        found = joined(
+            predictions(self._task, model, self.data, self._rows, backend, self._observer)
+        )
+        own = self._task.score(self._split, found) if backend.is_chief else {}
+        return backend.peers.broadcast_object({name: float(value) for name, value in own.items()})

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from neurst_like import ConfigError
 from neurst_like.data.batches import regrouped
-from neurst_like.data.epochs import Epochs
+from neurst_like.data.reading.epochs import Epochs, Found
 
 IDS = np.arange(14)
 MODEL = keras.Sequential()
@@ -36,18 +36,18 @@ def shuffled(seed=1):
 
 
 KINDS = {
-    "arrays": lambda: Epochs(MODEL, IDS, batch_size=4, shuffle=True),
-    "arrays in short epochs": lambda: Epochs(MODEL, IDS, batch_size=2, steps=3, shuffle=True),
-    "dataset": lambda: Epochs(MODEL, shuffled()),
-    "dataset of unknown length": lambda: Epochs(MODEL, shuffled().filter(lambda _: True)),
-    "endless dataset": lambda: Epochs(MODEL, shuffled().repeat(), steps=3),
-    "PyDataset": lambda: Epochs(MODEL, Batches(), shuffle=True),
-    "generator": lambda: Epochs(MODEL, ((IDS[:2] + n,) for n in itertools.count()), steps=3),
+    "arrays": lambda: Epochs.of(MODEL, IDS, batch_size=4, shuffle=True),
+    "arrays in short epochs": lambda: Epochs.of(MODEL, IDS, batch_size=2, steps=3, shuffle=True),
+    "dataset": lambda: Epochs.of(MODEL, shuffled()),
+    "dataset of unknown length": lambda: Epochs.of(MODEL, shuffled().filter(lambda _: True)),
+    "endless dataset": lambda: Epochs.of(MODEL, shuffled().repeat(), steps=3),
+    "PyDataset": lambda: Epochs.of(MODEL, Batches(), shuffle=True),
+    "generator": lambda: Epochs.of(MODEL, ((IDS[:2] + n,) for n in itertools.count()), steps=3),
 }
 
 
 def read(data, epochs):
-    return [[x.tolist() for (x,) in data.read(seed=epoch)] for epoch in epochs]
+    return [[x.tolist() for (x,) in data.reader.decoded(list(data.read(n)))] for n in epochs]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -57,14 +57,14 @@ def test_the_batches_after_a_saved_place_are_those_of_an_unbroken_run(kind, epoc
     expected = read(unbroken, range(6))[epoch:]
     del expected[0][:batch]
     resumed.first(seed=0)
-    assert resumed.restore(json.loads(json.dumps(unbroken.state(epoch, batch))))
+    assert resumed.restore(json.loads(json.dumps(unbroken.state(epoch, batch)))) is Found.SAME
     assert read(resumed, range(epoch, 6)) == expected
 
 
-def test_data_that_has_changed_is_noticed():
-    before = Epochs(MODEL, shuffled(1))
+def test_another_order_is_noticed():
+    before = Epochs.of(MODEL, shuffled(1))
     read(before, range(2))
-    assert not Epochs(MODEL, shuffled(2)).restore(before.state(2, 0))
+    assert Epochs.of(MODEL, shuffled(2)).restore(before.state(2, 0)) is Found.OTHER_ORDER
 
 
 def test_the_rows_of_a_shuffled_batch_are_known():
@@ -82,10 +82,10 @@ SPARSE = tf.sparse.from_dense([[1, 0], [0, 2]])
 )
 def test_zeros_are_added_only_where_they_change_nothing(given):
     with pytest.raises(ConfigError, match="ragged tensors"):
-        Epochs(MODEL, given(RAGGED)).first(0)
+        Epochs.of(MODEL, given(RAGGED)).first(0)
     with pytest.raises(ConfigError, match="count their zeros"):
-        Epochs(keras.Sequential([keras.layers.CategoryEncoding(3)]), given(SPARSE)).first(0)
-    assert Epochs(MODEL, given(SPARSE)).first(0)[0].tolist() == [[1, 0], [0, 2]]
+        Epochs.of(keras.Sequential([keras.layers.CategoryEncoding(3)]), given(SPARSE)).first(0)
+    assert Epochs.of(MODEL, given(SPARSE)).first(0)[0].tolist() == [[1, 0], [0, 2]]
 
 
 def test_examples_are_regrouped_but_never_padded():

@@ -3,34 +3,31 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from neurst_like.data import stream
+from neurst_like.api.backend import Alone
+from neurst_like.api.observer import Observer
 from neurst_like.data.arrays import ArraySource
 from neurst_like.data.batches import SourceBatches, in_order
 from neurst_like.data.cut import Cut, share
 from neurst_like.data.order import micro_batch_keys, shuffled
 from neurst_like.data.prefetch import prefetched
+from neurst_like.data.reading import stream
+from neurst_like.data.reading.reader import Reader
 
 
-class Ids(stream.Stream):
+class Ids(Reader):
     def __init__(self, size):
-        self.source, self.read = ArraySource(np.arange(size)), 0
+        super().__init__(None, wraps=False)
+        self.examples, self.read = size, 0
 
-    def read_pass(self, rows):
-        for batch in in_order(self.source, rows):
+    def _read(self, seed):
+        for batch in in_order(ArraySource(np.arange(self.examples)), 5):
             self.read += len(batch)
             yield batch
 
-    def length(self):
-        return len(self.source)
-
-    def sample(self, rows):
-        return np.arange(rows)
-
-    def fingerprint(self):
-        return "ids"
-
 
 def drawn(batches, steps, replicas):
+    if isinstance(batches, stream.StreamBatches):
+        return np.concatenate([piece for step in steps for piece in batches.pieces(step)])
     shares = [share(batches.count, replicas, replica) for replica in range(replicas)]
     return np.concatenate([b for step in steps for s in shares for b in batches.read(step, s)])
 
@@ -40,7 +37,7 @@ def test_each_example_comes_once_an_epoch_on_any_replica_count(size, rows, micro
     def batches():
         cut = Cut.of(rows, micro, None, replicas)
         if piped:
-            return stream.StreamBatches(Ids(size), cut, 5)
+            return stream.StreamBatches(Ids(size), cut, 5, Alone())
         return SourceBatches(ArraySource(np.arange(size)), cut, 5)
 
     steps = range(batches().steps_in(3))
@@ -68,16 +65,16 @@ def test_the_order_and_keys_that_saved_runs_rely_on_never_change():
     assert micro_batch_keys(1, np.array([2]), np.array([3])).tolist() == [[1479240219, 2038508710]]
 
 
-def test_a_stream_resumes_by_reading_only_its_current_epoch(monkeypatch):
+def test_a_stream_resumes_by_reading_only_its_first_and_current_epochs(monkeypatch):
     monkeypatch.setattr(stream, "_WINDOW_EXAMPLES", 7)
-    first = stream.StreamBatches(Ids(30), Cut((4, 4)), 1)
+    first = stream.StreamBatches(Ids(30), Cut((4, 4)), 1, Alone())
     expected = drawn(first, range(60), 1)
     assert (np.bincount(expected) == 16).all()
     ids = Ids(30)
-    second = stream.StreamBatches(ids, Cut((4, 4)), 1)
-    second.restore(first.state(58))
+    second = stream.StreamBatches(ids, Cut((4, 4)), 1, Alone())
+    second.restore(58, first.state(58), Observer())
     assert (drawn(second, range(58, 60), 1) == expected[-16:]).all()
-    assert ids.read == 30
+    assert ids.read == 2 * 30 + 14 * 5  # And a batch of each of the 14 between them.
 
 
 def test_prefetching_raises_an_error_in_its_place():

@@ -1,4 +1,4 @@
-"""A pipeline whose maps are put off gives what tf.data gives, and decodes only what is used."""
+"""A pipeline whose maps are deferred gives what tf.data gives, and decodes only what is used."""
 
 import itertools
 
@@ -8,10 +8,13 @@ import pytest
 import tensorflow as tf
 
 from neurst_like import ConfigError
+from neurst_like.api.backend import Alone
+from neurst_like.api.observer import Observer
 from neurst_like.data import datasets
 from neurst_like.data.cut import Cut
-from neurst_like.data.epochs import Epochs
+from neurst_like.data.feed import BatchSpec
 from neurst_like.data.pipelines.decoder import deferred
+from neurst_like.data.reading.epochs import Epochs, Found
 from support.groups import TWO_KINDS, groups, outcome
 from support.input_cases import Counted, network
 
@@ -139,20 +142,18 @@ OVER_ARRAYS = {
 def test_a_pipeline_over_arrays_is_read_as_row_numbers_in_tf_datas_order(name):
     plain, dataset = two_alike(OVER_ARRAYS[name])
     for _ in range(2):  # As two calls of `fit` would.
-        epochs = Epochs(network(), dataset)
+        epochs = Epochs.of(network(), dataset)
         numbers = list(epochs.read(0))
-        assert {(len(batch), batch[0].ndim) for batch in numbers} == {(1, 1)}
-        np.testing.assert_equal(epochs.decoded(numbers), list(plain.as_numpy_iterator()))
+        assert {batch.ndim for batch in numbers} == {1}
+        np.testing.assert_equal(epochs.reader.decoded(numbers), list(plain.as_numpy_iterator()))
 
 
 def test_a_resume_notices_other_arrays_behind_the_same_row_numbers():
-    def epochs(first):
-        return Epochs(network(), Dataset.from_tensor_slices(np.arange(first, first + 8)).batch(2))
+    def content(first):
+        dataset = Dataset.from_tensor_slices(np.arange(first, first + 8)).batch(2)
+        return Epochs.of(network(), dataset).reader.content_digest()
 
-    before = epochs(0)
-    next(before.read(0))
-    assert epochs(0).restore(before.state(0, 1))
-    assert not epochs(1).restore(before.state(0, 1))
+    assert content(0) == content(0) != content(1)
 
 
 @pytest.mark.parametrize("step", [lambda data: data, lambda data: data.map(tf.negative)])
@@ -160,33 +161,40 @@ def test_a_split_by_an_unseeded_shuffle_keeps_test_examples_out_of_training(step
     tf.random.set_seed(None)
     examples = step(Dataset.from_tensor_slices(np.arange(100)))
     shuffled = examples.shuffle(100, reshuffle_each_iteration=False)
-    epochs = Epochs(network(), shuffled.skip(20).batch(80))
-    ((trained,),) = epochs.decoded(list(epochs.read(0)))
+    epochs = Epochs.of(network(), shuffled.skip(20).batch(80))
+    ((trained,),) = epochs.reader.decoded(list(epochs.read(0)))
     assert len({*trained, *shuffled.take(20).as_numpy_iterator()}) == 100
 
 
 def stream(dataset):
-    return datasets.as_data(dataset, "train", network()).batches(Cut((2, 2)), seed=1)
+    return datasets.as_data(dataset, "train", network()).batches(Cut((2, 2)), 1, Alone())
+
+
+def steps(batches, numbers):
+    """The values of each of those steps."""
+    spec = BatchSpec(batches.sample())
+    blocks = [chunk.blocks[0] for chunk in batches.chunks(spec, numbers)]
+    return [np.concatenate(values) for values in zip(*(b.values for b in blocks), strict=True)]
 
 
 def test_trainer_draws_the_same_steps_and_decodes_nothing_that_a_resume_skips():
     counted = Counted()
     unbroken = stream(counted.examples().filter(lambda *_: True))  # The filter keeps the map.
-    expected = [unbroken.read(step, [1]) for step in range(30)]
+    steps(unbroken, range(20))
+    expected = steps(unbroken, range(20, 30))
     resumed = stream(counted.examples())
-    resumed.restore(unbroken.state(20))
     counted.take()
-    np.testing.assert_equal([resumed.read(step, [1]) for step in range(20, 30)], expected[20:])
-    assert counted.take() == 10 * 2
+    resumed.restore(20, unbroken.state(20), Observer())
+    np.testing.assert_equal(steps(resumed, range(20, 30)), expected)
+    assert counted.take() == 10 * 4
 
 
 def test_examples_that_are_too_large_to_hold_are_decoded_as_they_come(monkeypatch):
     expected = stream(Counted().examples())
-    monkeypatch.setattr(datasets, "_ENCODED_WINDOW_BYTES", 1)
+    monkeypatch.setattr("neurst_like.data.reading.stream._ENCODED_WINDOW_BYTES", 1)
     found = stream(Counted().examples())
     assert "too large" in found.note
-    for step in range(14):
-        np.testing.assert_equal(found.read(step, [0, 1]), expected.read(step, [0, 1]))
+    np.testing.assert_equal(steps(found, range(14)), steps(expected, range(14)))
 
 
 def test_an_example_that_cannot_be_decoded_is_named():
@@ -195,18 +203,16 @@ def test_an_example_that_cannot_be_decoded_is_named():
         stream(dataset)
 
 
-@pytest.mark.parametrize("saved_decoded", [False, True])
-def test_fit_finds_its_place_without_decoding(saved_decoded):
+def test_fit_finds_its_place_without_decoding():
     counted, weights = Counted(), {0: 2.0, 1: 3.0}
     dataset = counted.examples().batch(4)
-    dataset = dataset.filter(lambda *_: True) if saved_decoded else dataset
-    unbroken = Epochs(network(), dataset, class_weight=weights)
-    expected = unbroken.decoded(list(itertools.islice(unbroken.read(0), 8)))
+    unbroken = Epochs.of(network(), dataset, class_weight=weights)
+    expected = unbroken.reader.decoded(list(itertools.islice(unbroken.read(0), 8)))
     counted = Counted()
-    resumed = Epochs(network(), counted.examples().batch(4), class_weight=weights)
-    assert resumed.restore(unbroken.state(0, 7))
-    assert counted.take() == 4 * saved_decoded
-    np.testing.assert_equal(resumed.decoded([next(resumed.read(0))]), expected[7:])
+    resumed = Epochs.of(network(), counted.examples().batch(4), class_weight=weights)
+    assert resumed.restore(unbroken.state(0, 7)) is Found.SAME
+    assert counted.take() == 0
+    np.testing.assert_equal(resumed.reader.decoded([next(resumed.read(0))]), expected[7:])
 
 
 @groups(2, only=TWO_KINDS)

@@ -6,6 +6,8 @@ import pytest
 import tensorflow as tf
 
 from neurst_like import GradAccumModel, KerasTask, SupervisedTask, Trainer, from_preset
+from neurst_like.api.backend import Alone
+from neurst_like.data.cut import Cut
 from neurst_like.data.datasets import as_data, one_pass
 from support.presets import labelled, preset, write_table
 from support.problems import assert_close
@@ -80,7 +82,7 @@ def test_texts_are_padded_to_the_longest_of_their_batch(plain):
 )
 def test_every_form_of_data_gives_the_preprocessors_tokens(plain, form):
     tokens = keras.tree.map_structure(np.array, plain.preprocessor(X))
-    x, y = next(one_pass(as_data(form(tokens), "train", plain), 6, 0, 1))
+    x, y = next(one_pass(as_data(form(tokens), "train", plain), 6))
     np.testing.assert_equal((x, y), (tokens, Y))
 
 
@@ -93,3 +95,18 @@ def test_images_go_through_their_preprocessor_as_they_are_read():
     model = keras_hub.models.ImageClassifier(backbone, 2, preprocessor)
     x, y = as_data((np.full((6, 8, 8, 3), 10, np.uint8), Y), "train", model).read(np.arange(2))
     np.testing.assert_equal((x, y), (np.full((2, 4, 4, 3), 5.0), Y[:2]))
+
+
+@pytest.mark.parametrize("form", [tuple, tf.data.Dataset.from_tensor_slices])
+def test_a_masked_models_masks_are_drawn_anew_in_each_epoch_and_follow_the_seed(form):
+    model = from_preset("MaskedLM", preset("bert"))
+    model.preprocessor.sequence_length, model.preprocessor.mask_selection_rate = 12, 0.5
+
+    def masks(steps):
+        batches = as_data(form((X,)), "train", model).batches(Cut((6,)), 1, Alone())
+        inputs = [batches.pieces(step)[0][0] for step in range(steps)]
+        return [sorted(x["token_ids"].tolist()) for x in inputs]
+
+    first, second = masks(2)
+    assert first != second
+    assert masks(1) == [first]

@@ -11,8 +11,9 @@ import pytest
 import tensorflow as tf
 
 from neurst_like import ConfigError, SupervisedTask, Trainer
+from neurst_like.api.backend import Alone
+from neurst_like.data import datasets
 from neurst_like.data.cut import Cut
-from neurst_like.data.datasets import as_data
 from neurst_like.data.service import DataService
 from support.commands import result, train
 
@@ -89,8 +90,8 @@ def test_a_model_learns_from_the_service_for_a_number_of_epochs(addresses):
 
 
 def test_uneven_micro_batches_have_their_own_sizes(addresses):
-    stream = as_data(DataService(examples(), addresses[0]), "train", line())
-    batches = stream.batches(Cut((4, 3, 3)), 0)
+    stream = datasets.served(DataService(examples(), addresses[0]), line())
+    batches = stream.batches(Cut((4, 3, 3)), 0, Alone())
     read = [batch for step in range(5) for batch in batches.read(step, [0, 1, 2])]
     assert [len(x) for x, _ in read] == [4, 3, 3] * 5
     for x, y in read:
@@ -111,10 +112,8 @@ def test_each_rank_is_given_examples_of_its_own(addresses, cli, tmp_path, served
 
 
 def test_the_service_has_no_fixed_order_for_exact_mode():
-    as_data(examples(), "train", line()).require_fixed_order()
-    stream = as_data(DataService(examples(), "127.0.0.1:1"), "train", line())
     with pytest.raises(ConfigError, match="Exact mode can't be used with a DataService"):
-        stream.require_fixed_order()
+        fit(DataService(examples(), "127.0.0.1:1"), None, exact=True, micro_batch_size=4)
 
 
 def test_validation_data_is_refused():

@@ -81,8 +81,10 @@ def test_stage_of():
     assert private.stage_of(numbers.padded_batch(2)).apply is None
     tf.random.set_seed(1)
     shuffled = numbers.shuffle(9)
-    again = private.stage_of(shuffled).apply(numbers)
-    assert [list(again), list(again)] == [list(shuffled), list(shuffled)]
+    again = private.shuffled_like(shuffled, numbers, 0)
+    tf.random.set_seed(1)
+    twin = numbers.shuffle(9)
+    assert [list(again), list(shuffled), list(again)] == [list(twin) for _ in range(3)]
 
 
 def test_arrays_behind():

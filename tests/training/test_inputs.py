@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from neurst_like import ConfigError, SupervisedTask, Trainer
+from neurst_like import ConfigError, KeepBest, SupervisedTask, Trainer, WarmStart
+from neurst_like.api.backend import Alone
 from neurst_like.api.observer import Observer
 from neurst_like.data.cut import Cut
 from neurst_like.data.datasets import as_data
@@ -87,15 +88,15 @@ KINDS = {
 def test_every_example_comes_as_often_and_a_resume_goes_on(kind):
     def batches():
         model = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
-        return as_data(KINDS[kind](), "train", model).batches(Cut((2, 2)), seed=1)
+        return as_data(KINDS[kind](), "train", model).batches(Cut((2, 2)), 1, Alone())
 
     def read(batches, steps):
-        return np.concatenate([x for step in steps for x, _ in batches.read(step, [0, 1])])
+        return np.concatenate([x for step in steps for x, _ in batches.pieces(step)])
 
     unbroken, resumed = batches(), batches()
     whole = read(unbroken, range(20))
     np.testing.assert_equal(np.sort(whole, 0), np.sort(np.repeat(X, 10, 0), 0))
-    resumed.restore(unbroken.state(15))
+    resumed.restore(15, unbroken.state(15), Observer())
     np.testing.assert_equal(read(resumed, range(15, 20)), whole[60:])
 
 
@@ -103,7 +104,7 @@ def test_data_that_cannot_be_honoured_is_refused():
     with pytest.raises(ConfigError, match="read only once"):
         as_data(KINDS["generator"](), "validation", scalar())
     with pytest.raises(ConfigError, match="no known length"):
-        as_data(KINDS["generator"](), "train", scalar()).length()
+        len(as_data(KINDS["generator"](), "train", scalar()).batches(Cut((2,)), 0, Alone()))
     with pytest.raises(ConfigError, match="ragged tensors"):
         as_data((tf.ragged.constant([[1.0], []]), Y[:2]), "train", scalar())
 
@@ -115,3 +116,53 @@ def test_a_loss_that_is_not_finite_names_the_users_example(given):
     task = SupervisedTask(scalar, "mse", given((x, np.ones_like(x))))
     with pytest.raises(NotFiniteError, match=r"\b37 of the training data"):
         train(task, train_steps=8, update_cycle=2)
+
+
+def test_a_random_map_draws_anew_in_each_epoch_and_alike_after_a_resume():
+    def batches():
+        keras.utils.set_random_seed(3)  # As Trainer does, under which tf.data repeats its draws.
+        noise = tf.data.Dataset.range(4).map(lambda _: tf.random.uniform([1]))
+        return as_data(noise, "train", scalar()).batches(Cut((4,)), 3, Alone())
+
+    def draws(batches, steps):
+        return [sorted(batches.pieces(step)[0][-1].ravel().tolist()) for step in steps]
+
+    unbroken, resumed = batches(), batches()
+    whole = draws(unbroken, range(4))
+    assert len(set(np.ravel(whole))) == 16
+    resumed.restore(2, unbroken.state(2), Observer())
+    assert draws(resumed, [2, 3]) == whole[2:]
+
+
+def test_an_endless_repeat_gives_each_example_once_before_any_twice():
+    dataset = tf.data.Dataset.from_tensor_slices(X[:, :1]).shuffle(8).repeat().batch(3)
+    batches = as_data(dataset, "train", scalar()).batches(Cut((8,)), 0, Alone())
+    for step in range(3):
+        assert sorted(*batches.pieces(step)) == list(range(8))
+
+
+def test_a_grain_dataset_has_epochs():
+    import grain
+
+    data = grain.MapDataset.source(list(zip(Y, Y, strict=True))).batch(3)
+    task = SupervisedTask(scalar, "mse", data, data)
+    assert train(task, train_steps=None, train_epochs=3).step == 3
+
+
+def test_validation_calls_the_test_hooks_and_keeps_the_weights_that_it_scored(tmp_path):
+    def sgd():
+        return keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.9)
+
+    def swap():
+        return [keras.callbacks.SwapEMAWeights()]
+
+    data, plain = (X[:, :1], Y), scalar()
+    plain.compile(sgd(), "mse")
+    expected = plain.fit(*data, 8, 3, 0, swap(), validation_data=data).history["val_loss"]
+    settings = {"global_batch_size": 8, "train_epochs": 3, "jit_compile": False}
+    task = SupervisedTask(scalar, "mse", data, data)
+    trainer = Trainer(task, optimizer=sgd(), callbacks=swap(), keep_best=KeepBest(), **settings)
+    history = trainer.train(tmp_path, _observer=Observer()).history
+    assert [line["val_loss"] for line in history] == pytest.approx(expected)
+    WarmStart(str(tmp_path / "best" / "3")).load(plain, Observer())
+    assert plain.evaluate(*data, verbose=0) == pytest.approx(expected[-1])

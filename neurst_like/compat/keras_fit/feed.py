@@ -7,15 +7,12 @@ from typing import Any
 import keras
 
 from neurst_like.api.observer import Observer
-from neurst_like.api.source import Batch
 from neurst_like.collectives.peers import CollectiveKind
-from neurst_like.data.batches import rows_of
-from neurst_like.data.cut import share
-from neurst_like.data.epochs import Epochs
-from neurst_like.data.feed import InputChunk, Numbered
+from neurst_like.data.batches import CONTENT_FACT
+from neurst_like.data.feed import BatchSpec, InputChunk
 from neurst_like.data.order import scramble
-from neurst_like.data.prefetch import mapped_ahead
-from neurst_like.data.rounds import Rounds
+from neurst_like.data.reading.epochs import Epochs
+from neurst_like.data.reading.rounds import Rounds
 from neurst_like.step.learner import Learner
 from neurst_like.training.feed import Feed
 from neurst_like.training.programs import Programs
@@ -27,6 +24,9 @@ class KerasFeed(Feed):
 
     Steps are counted on from the optimizer's. The data's order and the model's randomness follow
     that count, so a second `fit` goes on from the first.
+
+    Attributes:
+        spec: What every micro-batch so far has fitted.
     """
 
     def __init__(self, data: Epochs, epochs: range, programs: Programs, observer: Observer) -> None:
@@ -39,11 +39,13 @@ class KerasFeed(Feed):
         self.epoch = self._first_epoch = epochs.start
         self.goal = epochs.stop
         cut = (self._options.micro_batch_size, self._options.update_cycle)
-        self.rounds = Rounds(data, self._backend, CollectiveKind.FIT, self._seed, *cut)
-        if data.note and self._backend.topology.processes > 1 and not self.rounds.sharded:
-            observer.notice(data.note)
-        programs.rehearse(self.rounds.first_examples, "training", observer)
-        self.epoch_length = self.rounds.length
+        self._rounds = Rounds(data, self._backend, CollectiveKind.FIT, self._seed, *cut)
+        self._rounds.use_spec(BatchSpec(self._rounds.first_micro_batch(), (0,)))
+        self.spec = self._rounds.spec
+        if data.reader.note and self._backend.topology.processes > 1 and not self._rounds.sharded:
+            observer.notice(data.reader.note)
+        programs.rehearse(self._rounds.first_examples, "training", observer)
+        self.epoch_length = self._rounds.length
         self._ran_out = False
         self._rows: dict[int, int] = {}  # Of each step of the latest chunk, in this process.
 
@@ -52,13 +54,21 @@ class KerasFeed(Feed):
         return self.epoch >= self.goal or self._ran_out
 
     def rest_of_epoch(self, steps_per_call: int | None) -> Generator[InputChunk, None, None]:
-        with contextlib.closing(self.rounds.epoch(self._seed, steps_per_call)) as rounds:
-            each = mapped_ahead if self._data.decoder else map
-            for rows, dealt in each(self._own_part, rounds):
-                self._rows = dict(enumerate(rows, self.step))
-                yield InputChunk.packed(
-                    self.step, dealt, self.rounds.spec, None, self._options.seed
-                )
+        steps = ([batch] for batch in self._data.read(self._seed))
+        chunks = self._rounds.chunks(steps, self.step, self._options.seed, steps_per_call)
+        with contextlib.closing(chunks):
+            for chunk, rows in chunks:
+                self._rows, self.spec = dict(enumerate(rows, chunk.first)), chunk.spec
+                yield chunk
+
+    def identity(self) -> dict[str, Any]:
+        """What a resume must find unchanged, as far as it is known before the data is read."""
+        with announced(self._observer, "hashing the training data"):
+            content = self._data.reader.content_digest()
+        # The chief's: if the ranks' pipelines differ, its batches are the ones that are used.
+        content = self._backend.peers.broadcast_object(content, 0, CollectiveKind.FIT)
+        facts = {"length of an epoch": self.epoch_length}
+        return facts | ({CONTENT_FACT: content} if content else {})
 
     def next_epoch(self) -> None:
         if not self.batch:
@@ -79,7 +89,7 @@ class KerasFeed(Feed):
         return {
             "epoch": self.epoch,
             "epoch_start": self.epoch_start,
-            "shapes": self.rounds.spec.shapes,
+            "shapes": self.spec.shapes,
             "data": self._data.state(self.epoch - self._first_epoch, self.batch),
             "first_epoch": self._first_epoch,
         }
@@ -87,43 +97,15 @@ class KerasFeed(Feed):
     def restore(self, step: int, state: Mapping[str, Any]) -> None:
         self.step, self.epoch, self.epoch_start = step, state["epoch"], state["epoch_start"]
         self._first_epoch = state["first_epoch"]
-        self.rounds.spec = self.rounds.spec.widened(state["shapes"])
-        if self.finished:
-            return
+        self.spec = self._rounds.spec = self.spec.widened(state["shapes"])
+        self._data.tick = self._observer.tick
         with announced(self._observer, "reading the training data up to where it stopped"):
-            same = self._data.restore(state["data"])
-        if not same and self._backend.is_chief:
-            self._observer.warn(
-                "The result will differ from an unbroken run's: the training data does not give "
-                "the batches that it gave before. If it has not changed, seed its randomness."
-            )
+            found = self._data.restore(state["data"])
+        self._rounds.check_resume(found, self._observer, "backup_dir")
 
     @property
     def _seed(self) -> int:
         return int(scramble(self._options.seed, self.epoch_start)[0])
-
-    def _own_part(self, batches: list[Batch | None]) -> tuple[list[int], list[list[Numbered]]]:
-        """For each batch of a round: its rows, and this process's micro-batches, decoded."""
-        dealt = [self._dealt(batch) for batch in batches]
-        own = [batch for step in dealt for replica in step for _, batch in replica]
-        decoded = iter(self._data.decoded(own))
-        dealt = [[[(n, next(decoded)) for n, _ in replica] for replica in step] for step in dealt]
-        return [0 if batch is None else rows_of(batch) for batch in batches], dealt
-
-    def _dealt(self, batch: Batch | None) -> list[Numbered]:
-        """The micro-batches of `batch` for each replica in this process."""
-        backend, topology = self._backend, self._backend.topology
-        parts = [] if batch is None else self.rounds.micro_batches(batch)
-        if self.rounds.sharded:
-            local = len(backend.devices)
-            return [
-                [(i * topology.processes + topology.rank, parts[i]) for i in indices]
-                for indices in (share(len(parts), local, replica) for replica in range(local))
-            ]
-        return [
-            [(i, parts[i]) for i in share(len(parts), backend.size, replica)]
-            for replica in backend.local_replicas
-        ]
 
 
 def _steps_taken(learner: Learner) -> int:

@@ -16,13 +16,13 @@ from neurst_like.api.task import Objective
 from neurst_like.checkpoints import identity, layer_state
 from neurst_like.compat.keras_fit.backup import Backup
 from neurst_like.compat.keras_fit.feed import KerasFeed
-from neurst_like.data.epochs import Epochs
+from neurst_like.data.reading.epochs import Epochs
 from neurst_like.errors import ConfigError, require_positive
 from neurst_like.step.keras_objective import KerasObjective
 from neurst_like.step.learner import Learner, own_methods
 from neurst_like.step.options import StepOptions
 from neurst_like.training.callbacks import Callbacks, Logs, as_list
-from neurst_like.training.evaluation import KerasEvaluation
+from neurst_like.training.evaluation import Evaluation
 from neurst_like.training.facts import callback_facts, loss_facts
 from neurst_like.training.frozen_base import share_all_but_base
 from neurst_like.training.loop import Cadence, Loop
@@ -163,9 +163,9 @@ class GradAccumModel(WrappedModel):
             validated = range(validated, epochs + 1, validated)  # type: ignore[arg-type]
         if validation_split and validation_data is None:
             (x, y, sample_weight), validation_data = _split((x, y, sample_weight), validation_split)
-        arguments = {"shuffle": shuffle, "class_weight": class_weight}
+        arguments = {"shuffle": shuffle, "class_weight": class_weight, "resumable": bool(backup)}
         layer_state.share(self.model, self.backend)
-        data = Epochs(self.model, x, y, sample_weight, batch_size, steps_per_epoch, **arguments)
+        data = Epochs.of(self.model, x, y, sample_weight, batch_size, steps_per_epoch, **arguments)
 
         with stopping_on_signals(backup is not None, _HOW_TO_SAVE) as signals, self.in_training():
             observer = Observers(signals, ScriptObserver(self.backend, verbose))
@@ -176,16 +176,18 @@ class GradAccumModel(WrappedModel):
             if validation_data is not None:
                 x, y, weight = keras.utils.unpack_x_y_sample_weight(validation_data)
                 rows = validation_batch_size or batch_size
-                held_out = Epochs(self.model, x, y, weight, rows, validation_steps)
-                evaluation = KerasEvaluation(programs, held_out, observer)
+                held_out = Epochs.of(self.model, x, y, weight, rows, validation_steps)
+                evaluation = Evaluation(programs, held_out, observer)
             runner = Callbacks(callbacks, self, self.backend, verbose, epochs, feed.epoch_length)
 
-            def validate() -> Logs:
-                return evaluation(runner) if evaluation and feed.epoch + 1 in validated else {}
+            def validate(hooks: Callbacks) -> contextlib.AbstractContextManager[Logs]:
+                if evaluation and feed.epoch + 1 in validated:
+                    return evaluation.scored(hooks)
+                return contextlib.nullcontext({})
 
             summaries = Summaries(programs, observer)
             if backup:
-                sizes = {"batch size": batch_size, "length of an epoch": feed.epoch_length}
+                sizes = {"batch size": batch_size} | feed.identity()
                 loss = loss_facts(programs, self._objective, class_weight, saves=True)
                 facts = (sizes, loss, callback_facts(callbacks))
                 with backup.resumed(programs, *facts, observer) as (checkpoints, found):
@@ -209,7 +211,7 @@ class GradAccumModel(WrappedModel):
     ) -> Any:
         """Takes one step on a global batch. The first call starts from rank 0's weights."""
         programs, observer = self.programs, ScriptObserver(self.backend, 0)
-        data = Epochs(self.model, x, y, sample_weight, steps=1, class_weight=class_weight)
+        data = Epochs.of(self.model, x, y, sample_weight, steps=1, class_weight=class_weight)
         feed = self._feed(data, range(1), observer)
         if not self._shared_weights or programs.is_stale:
             self._share_weights()
@@ -237,7 +239,7 @@ class GradAccumModel(WrappedModel):
     def _feed(self, data: Epochs, epochs: range, observer: Observer) -> KerasFeed:
         """A collective, which also traces the step for the first batch."""
         feed = KerasFeed(data, epochs, self.programs, observer)
-        self.programs.step(feed.rounds.spec, None, observer)
+        self.programs.step(feed.spec, None, observer)
         return feed
 
     def _share_weights(self) -> None:

@@ -36,5 +36,4 @@ def _part_of_process(batches: tf.data.Dataset, backend: Backend) -> tf.data.Data
     if (replicas := len(backend.devices)) > 1:
         first = tf.nest.flatten(next(iter(batches)))[0]
         return batches.rebatch(first.shape[0] * replicas)
-    # `GradAccumModel` knows a process's own part by a call of `shard`. This one adds no batch.
-    return batches.concatenate(backend.shard_dataset(batches.take(0)))
+    return private.marked_as_shard(batches, backend.topology.processes, backend.topology.rank)

@@ -8,30 +8,21 @@ import numpy as np
 import optree
 import tensorflow as tf
 
-from neurst_like.api.source import Batch
+from neurst_like import private
+from neurst_like.api.source import Batch, digest
 from neurst_like.data.batches import concatenate, rows_of, take
-from neurst_like.data.pipelines.functions import Transform
-from neurst_like.data.pipelines.split import MAP_AFTER_BATCH, has_fixed_shapes, split
+from neurst_like.data.order import scramble
+from neurst_like.data.pipelines.rows import RowLookup, by_row_number
+from neurst_like.data.pipelines.split import MAP_AFTER_BATCH, Split, has_fixed_shapes, split
 
 
 class Decoder:
-    """Turns rows of the encoded dataset into the user's examples. Any thread may call it.
+    """Turns rows of the encoded dataset into the user's examples. Any thread may call it."""
 
-    Attributes:
-        example_bytes: The size of a decoded example, leaving out what its strings hold.
-    """
-
-    def __init__(
-        self,
-        decode: Transform,
-        encoded: Sequence[tf.TensorSpec],
-        decoded: Any,
-        parallel: bool,
-        then: Callable[..., Any] | None,
-    ) -> None:
-        """`encoded` and `decoded` are the specs of one example. `then` maps a decoded batch."""
-        specs = tf.nest.flatten(decoded)
-        self.example_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
+    def __init__(self, found: Split, encoded: Sequence[tf.TensorSpec], decoded: Any) -> None:
+        """`encoded` and `decoded` are the specs of one example."""
+        specs, decode, parallel = tf.nest.flatten(decoded), found.decode or list, found.parallel
+        self._functions = found.functions
 
         def example(*tensors: tf.Tensor) -> Any:
             shapes = (spec.shape for spec in specs)
@@ -41,8 +32,7 @@ class Decoder:
         def pipeline(*rows: tf.Tensor) -> tf.data.Dataset:
             examples = tf.data.Dataset.from_tensor_slices(rows)
             examples = examples.map(example, tf.data.AUTOTUNE if parallel else None)
-            batch = examples.batch(tf.shape(rows[0], tf.int64)[0])
-            return batch.map(then) if then else batch
+            return examples.batch(tf.shape(rows[0], tf.int64)[0])
 
         # Traced once. The dataset is read outside the function, where it holds up no step's op.
         signature = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in encoded]
@@ -57,26 +47,39 @@ class Decoder:
             batch = self._pipeline(*tensors).get_single_element()
         return optree.tree_map(lambda tensor: np.asarray(tensor.numpy()), batch)
 
+    def fingerprint(self) -> str:
+        """A hash of the arrays that the maps hold, such as one that they look rows up in."""
+        nodes = [node for function in self._functions for node in private.nodes_of(function)]
+        held = [node.attr["value"].tensor.tensor_content for node in nodes if node.op == "Const"]
+        captured = [tensor for function in self._functions for tensor in function.captured_inputs]
+        arrays = [tensor.numpy() for tensor in captured if tensor.dtype.is_numpy_compatible]
+        return digest([np.frombuffer(b"".join(sorted(held)), np.uint8), *arrays])
+
 
 class Deferred(NamedTuple):
     """What to read in place of a dataset.
 
     Attributes:
         dataset: It gives tuples of encoded arrays if there is a decoder, and else is the user's.
-        decoder: None if no map could be put off.
+        decoder: None if no work could be deferred.
         note: What to tell the user of a job in which every process still runs some map.
     """
 
     dataset: tf.data.Dataset
-    decoder: Decoder | None = None
+    decoder: Decoder | RowLookup | None = None
     note: str | None = None
 
 
-def deferred(
-    dataset: tf.data.Dataset, batched: bool, then: Callable[..., Any] | None = None
-) -> Deferred:
-    """Puts off those of `dataset`'s maps that can wait, and `then`, a map of batches, with them."""
-    found = split(dataset)
+def deferred(dataset: tf.data.Dataset, batched: bool, seed: int = 0) -> Deferred:
+    """Defers those of `dataset`'s maps that can wait, or else the copying of rows from arrays.
+
+    What is read and then decoded is what `dataset` itself would give on the same pass. `seed` is
+    for the shuffles that have none.
+    """
+    seeds = (int(scramble(seed, index)[0]) >> 1 for index in itertools.count())
+    if numbered := by_row_number(dataset, batched, seeds):
+        return Deferred(*numbered)
+    found = split(dataset, seeds)
     obstacle = found.obstacle
     if found.decode and found.batches != batched:
         obstacle = "it batches twice. Batch once" if found.batches else MAP_AFTER_BATCH
@@ -88,7 +91,7 @@ def deferred(
             lambda spec: tf.TensorSpec(spec.shape[batched:], spec.dtype),
             (flat.element_spec, dataset.element_spec),
         )
-        decoder = Decoder(found.decode, encoded, decoded, found.parallel, then)
+        decoder = Decoder(found, encoded, decoded)
         return Deferred(flat, decoder, _note(obstacle))
     return Deferred(dataset, None, _note(obstacle))
 

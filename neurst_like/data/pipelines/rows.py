@@ -4,50 +4,48 @@
 `range(len(x)).shuffle(n).batch(b)` gives.
 """
 
-import weakref
-from typing import Any
+from collections.abc import Iterator
 
 import optree
 import tensorflow as tf
 
 from neurst_like import private
-from neurst_like.api.source import Batch
+from neurst_like.api.source import Batch, digest
 from neurst_like.data.batches import rows_of, take
-from neurst_like.data.pipelines.split import has_fixed_shapes
-
-# A shuffle counts its passes. A second `fit` on a dataset must go on with that count.
-_numbered: weakref.WeakKeyDictionary[tf.data.Dataset, tf.data.Dataset] = weakref.WeakKeyDictionary()
+from neurst_like.data.pipelines.split import copied, has_fixed_shapes, is_copyable
 
 
 class RowLookup:
     """Turns a batch of row numbers into those rows of `arrays`, as a `Decoder` would."""
 
     def __init__(self, arrays: Batch) -> None:
-        self.arrays = arrays
-        self.example_bytes = sum(array[:1].nbytes for array in optree.tree_leaves(arrays))
+        self._arrays = arrays
 
     def __call__(self, numbers: Batch) -> Batch:
-        return take(self.arrays, *optree.tree_leaves(numbers))
+        return take(self._arrays, *optree.tree_leaves(numbers))
+
+    def fingerprint(self) -> str:
+        return digest(self._arrays)
 
 
-def by_row_number(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, RowLookup | None]:
-    """The row numbers of each batch, if `dataset` only reorders and batches arrays.
-
-    Any other dataset is returned as it is.
-    """
-    source, stages = dataset, list[tuple[Any, private.Stage]]()
-    while (stage := private.stage_of(source)).apply:
+def by_row_number(
+    dataset: tf.data.Dataset, batched: bool, seeds: Iterator[int]
+) -> tuple[tf.data.Dataset, RowLookup] | None:
+    """The row numbers of what `dataset` gives, if it only reorders and batches arrays."""
+    source, calls = dataset, list[tf.data.Dataset]()
+    while is_copyable(stage := private.stage_of(source)):
         # A final prefetch is dropped: row numbers are too cheap to need a thread.
-        if stages or stage.name != "prefetch":
-            stages.append((source, stage))
+        if calls or stage.name != "prefetch":
+            calls.append(source)
         source = stage.inputs[0]
     are_arrays = stage.name == "tensor_slice" and has_fixed_shapes(source.element_spec)
-    if not are_arrays or [each.name for _, each in stages].count("batch") != 1:
-        return dataset, None
+    if not are_arrays or [private.stage_of(call).name for call in calls].count("batch") != batched:
+        return None
     arrays = private.arrays_behind(source)
     numbers = tf.data.Dataset.range(rows_of(arrays))
-    for given, stage in reversed(stages):
-        numbers = _numbered.setdefault(given, stage.apply(numbers))
+    for call in reversed(calls):
+        if (numbers := copied(call, numbers, next(seeds))) is None:
+            return None
     options = tf.data.Options()
     options.autotune.enabled = False  # It only adds overhead to so cheap a pipeline.
     return numbers.with_options(options), RowLookup(arrays)

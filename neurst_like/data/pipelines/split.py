@@ -1,4 +1,4 @@
-"""Splits a pipeline into its order, which every process reads, and its maps, which are put off.
+"""Splits a pipeline into its order, which every process reads, and its maps, which are deferred.
 
 `files.map(decode).shuffle(n).batch(b)` gives what `files.shuffle(n).batch(b)` gives once `decode`
 is applied to each row, because neither the shuffle nor the batch looks at an example.
@@ -6,8 +6,7 @@ is applied to each row, because neither the shuffle nor the batch looks at an ex
 
 import dataclasses
 import itertools
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -24,7 +23,7 @@ _MAP_FIRST = {
     "names or records, and decode those in a map after it",
     "padded_batch": "a map comes before padded_batch(). Pad to one length in the map, and use "
     "batch()",
-    "shuffle": "a map comes before a shuffle() that keeps one unseeded order. Give that a seed",
+    "shuffle": "a map comes before a shuffle() of over 1 GB of arrays. Shuffle first",
 }
 
 
@@ -33,9 +32,10 @@ class Split:
     """A dataset, as `decode` of each example of `encoded`.
 
     Attributes:
-        encoded: The dataset without the maps that are put off.
-        decode: Those maps, on one example's flat tensors. None if `encoded` is the dataset itself.
+        encoded: The dataset without the maps that are deferred.
+        decode: Those maps, on one example's flat tensors. None if no map is deferred.
         batches: How many times `encoded` has been batched since its source, or since `decode`.
+        functions: The traced functions that `decode` calls.
         parallel: Whether the user let any of the maps run on several threads.
         obstacle: Why a map is still in `encoded`, if one is, and how to mend that.
     """
@@ -43,32 +43,38 @@ class Split:
     encoded: tf.data.Dataset
     decode: Transform | None = None
     batches: int = 0
+    functions: tuple[Any, ...] = ()
     parallel: bool = False
     obstacle: str | None = None
 
 
-# A shuffle counts its passes. A second `fit` on a dataset must go on with that count.
-_shuffles: weakref.WeakKeyDictionary[tf.data.Dataset, Split] = weakref.WeakKeyDictionary()
-
-
-def split(dataset: tf.data.Dataset) -> Split:
+def split(dataset: tf.data.Dataset, seeds: Iterator[int]) -> Split:
+    """`seeds` are for the shuffles that have none."""
     stage = private.stage_of(dataset)
     if stage.name == "map":
-        return _after_map(dataset, stage, split(stage.inputs[0]))
+        return _after_map(dataset, stage, split(stage.inputs[0], seeds))
     if stage.name == "zip":
-        return _after_zip(dataset, [split(each) for each in stage.inputs])
-    if stage.apply is None:
-        return Split(dataset, obstacle=_before(stage.name) if _has_map(dataset) else None)
-    if dataset in _shuffles:
-        return _shuffles[dataset]
-    inner = split(stage.inputs[0])
-    encoded = stage.apply(inner.encoded) if inner.decode else dataset
-    found = dataclasses.replace(
-        inner, encoded=encoded, batches=inner.batches + (stage.name == "batch")
-    )
-    if stage.name == "shuffle" and inner.decode:
-        _shuffles[dataset] = found
-    return found
+        return _after_zip(dataset, [split(each, seeds) for each in stage.inputs])
+    if is_copyable(stage):
+        inner = split(stage.inputs[0], seeds)
+        is_unchanged = inner.encoded is stage.inputs[0] and not private.allows_any_order(dataset)
+        encoded = dataset if is_unchanged else copied(dataset, inner.encoded, next(seeds))
+        if encoded is not None:
+            batches = inner.batches + (stage.name == "batch")
+            return dataclasses.replace(inner, encoded=encoded, batches=batches)
+    return Split(dataset, obstacle=_before(stage.name) if _has_map(dataset) else None)
+
+
+def is_copyable(stage: private.Stage) -> bool:
+    """Whether the call never looks inside an element, so that it can be made on other elements."""
+    return stage.apply is not None or stage.name == "shuffle"
+
+
+def copied(dataset: tf.data.Dataset, other: tf.data.Dataset, seed: int) -> tf.data.Dataset | None:
+    """Makes the call that made `dataset` on `other`, or returns None if the order would differ."""
+    if apply := private.stage_of(dataset).apply:
+        return apply(other)
+    return private.shuffled_like(dataset, other, seed)
 
 
 def has_fixed_shapes(spec: Any, from_axis: int = 0) -> bool:
@@ -101,7 +107,8 @@ def _after_map(dataset: tf.data.Dataset, stage: private.Stage, inner: Split) -> 
     def decode(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return parts.finish([*(inner.decode or list)(tensors[:width]), *tensors[width:]])
 
-    return Split(encoded, decode, 0, inner.parallel or stage.parallel, inner.obstacle)
+    functions = (*inner.functions, stage.function)
+    return Split(encoded, decode, 0, functions, inner.parallel or stage.parallel, inner.obstacle)
 
 
 def _after_zip(dataset: tf.data.Dataset, parts: list[Split]) -> Split:
@@ -121,7 +128,8 @@ def _after_zip(dataset: tf.data.Dataset, parts: list[Split]) -> Split:
         ]
 
     encoded = tf.data.Dataset.zip(tuple(part.encoded for part in parts))
-    return Split(encoded, decode, 0, any(part.parallel for part in parts), obstacle)
+    functions = tuple(function for part in parts for function in part.functions)
+    return Split(encoded, decode, 0, functions, any(part.parallel for part in parts), obstacle)
 
 
 def _width(part: Split) -> int:

@@ -94,4 +94,15 @@ class Totals:
 
     def logs(self) -> Logs:
         layout = self.format.layout
-        return self.format.read({s: layout.value(self.array, s) for s in layout.segments})
+        return _flat(self.format.read({s: layout.value(self.array, s) for s in layout.segments}))
+
+
+def _flat(logs: Logs) -> Logs:
+    """A metric whose result is a dict is logged under that dict's names, as in Keras."""
+    flat: Logs = {}
+    for name, value in logs.items():
+        if isinstance(value, dict):
+            flat |= _flat({key: np.asarray(part).tolist() for key, part in value.items()})
+        else:
+            flat[name] = value
+    return flat

@@ -91,7 +91,7 @@ def test_a_kept_backup_of_a_finished_fit_is_not_taken_for_training(fit, tmp_path
         fit(BackupAndRestore(tmp_path, delete_checkpoint=False), epochs=1)
     with pytest.raises(ConfigError, match=r"batch size is 8 in the checkpoint.*another backup_dir"):
         fit(BackupAndRestore(tmp_path), data=(FEATURES, CLASSES, 9))
-    with pytest.warns(UserWarning, match="does not give the batches that it gave before"):
+    with pytest.raises(ConfigError, match=r"content of the training data.*another backup_dir"):
         fit(BackupAndRestore(tmp_path), data=(-FEATURES, CLASSES, 8))
 
 

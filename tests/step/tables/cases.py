@@ -14,6 +14,7 @@ from neurst_like.run_folder.outputs import weights_sha256
 from neurst_like.step.sharding import shards
 from neurst_like.training import trained
 from neurst_like.training.predictions import joined, predictions
+from neurst_like.training.programs import Programs
 from neurst_like.training.progress.timing import Speed
 from neurst_like.training.validation import Validation
 from support import table_models
@@ -47,7 +48,7 @@ def opened(backend, folder):
         "hashes": hashes,
         "split": sum(shards.of(weight) is not None for weight in learner.model.weights),
         "predictions": np.array(columns["prediction"]),
-        "metrics": Validation(task, learner, lambda *_, **__: 4, Observer())(),
+        "metrics": Validation(task, Programs(learner), lambda *_, **__: 4, Observer())(),
     }
 
 

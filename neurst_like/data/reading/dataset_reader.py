@@ -1,0 +1,143 @@
+"""Passes over a `tf.data.Dataset`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import optree
+import tensorflow as tf
+
+from neurst_like import private
+from neurst_like.api.backend import Backend
+from neurst_like.api.source import Batch
+from neurst_like.collectives import shards
+from neurst_like.collectives.peers import CollectiveKind
+from neurst_like.data.batches import regrouped
+from neurst_like.data.pipelines.copies import redrawing, with_own_cache_files
+from neurst_like.data.pipelines.decoder import deferred
+from neurst_like.data.pipelines.split import has_fixed_shapes
+from neurst_like.data.reading.content import unordered_digest
+from neurst_like.data.reading.dense import as_arrays, dense_dataset
+from neurst_like.data.reading.reader import Reader
+from neurst_like.errors import ConfigError
+
+
+class DatasetReader(Reader):
+    """Reads a `tf.data.Dataset`, with its maps deferred where that gives the same examples.
+
+    Args:
+        dataset, model, wraps: The data, and as for `Reader`.
+        batched: Whether its elements are batches.
+        rows: The size of the batches to give, or None to give the dataset's own.
+        class_weight: As for Keras's `fit`.
+        global_seed: TensorFlow's, if we have set it. Each pass then makes draws of its own.
+    """
+
+    name = "dataset"
+
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        model: keras.Model,
+        wraps: bool,
+        batched: bool = True,
+        rows: int | None = None,
+        class_weight: Any = None,
+        global_seed: int | None = None,
+    ) -> None:
+        super().__init__(model, wraps)
+        self._given = self._dataset = dense_dataset(dataset, model)
+        self._batched, self._rows = batched, rows
+        self._weigh = None if class_weight is None else private.class_weigher(class_weight)
+        self._global_seed = global_seed
+        self._rank = 0
+        self._decoder: Any = None
+        self._of_pass: Callable[[int], tf.data.Dataset] | None = None
+        count = int(dataset.cardinality())
+        self.batches = count if count >= 0 and rows is None else None
+        self._unbatched = self._given.unbatch() if batched and rows else self._given
+        self.examples = (
+            known if rows and (known := int(self._unbatched.cardinality())) >= 0 else None
+        )
+        self.is_endless = count == tf.data.INFINITE_CARDINALITY
+
+    def join(self, backend: Backend, kind: CollectiveKind) -> None:
+        self._rank = backend.topology.rank
+        found = backend.peers.all_gather_object(tuple(private.shards_of(self._given)), kind)
+        self.sharded = len(set(found)) == len(found)
+        if self.sharded:
+            # The job's own copy, which no rank can move on by looking at the dataset. It is kept,
+            # so that a second `fit` goes on to new orders.
+            if "_job_copy" not in vars(self._given):
+                self._given._job_copy = shards.in_one_order(self._given, backend.peers, kind)
+            self._dataset = self._given._job_copy
+        names = {private.stage_of(part).name for part in private.pipeline_of(self._given)}
+        is_random = any("Random" in op or "PyFunc" in op for op in private.ops_in(self._given))
+        self.has_random_length = is_random and "filter" in names
+
+    def check_shards(self, backend: Backend, kind: CollectiveKind) -> None:
+        shards.require_one_order(self._given, backend.peers, kind)
+
+    def description(self, first: Batch) -> str:
+        return f"{self._unbatched.element_spec} x {int(self._unbatched.cardinality())}"
+
+    def decoder_digest(self) -> str | None:
+        return self._decoder and self._decoder.fingerprint()
+
+    def content_digest(self) -> str | None:
+        # A shard may be of arrays that only this process was given.
+        return None if self.sharded else unordered_digest(private.source_tensors(self._given))
+
+    def _open(self, seed: int) -> Callable[[int], tf.data.Dataset]:
+        dataset, self._decoder, self.note = deferred(self._dataset, self._batched, seed)
+        self.defers = self._decoder is not None
+        names = {private.stage_of(part).name for part in private.pipeline_of(self._given)}
+        moves_seeds = any("Assign" in op or "Rng" in op for op in private.ops_in(dataset))
+        self.carries_state = moves_seeds or {"shuffle", "repeat"} <= names
+        dataset = with_own_cache_files(dataset, self._rank, self.sharded)
+        if self._weigh and not self._decoder:
+            dataset = dataset.map(self._weigh)
+        # tf.data can't put examples of two lengths in a batch. `regrouped` keeps them apart.
+        if self._rows and (not self._batched or has_fixed_shapes(dataset.element_spec, 1)):
+            dataset = (dataset.unbatch() if self._batched else dataset).batch(self._rows)
+        if self._global_seed is None:
+            return lambda _: dataset
+        self.follows_seed = True
+        return redrawing(dataset, self._global_seed)
+
+    def _read(self, seed: int) -> Iterator[Batch]:
+        self._of_pass = self._of_pass or self._open(seed)
+        with self._naming_errors():
+            # Made now, though the pass may never be read: that moves the dataset's shuffles on.
+            batches = self._arrays(iter(self._of_pass(seed)))
+        return regrouped(batches, self._rows) if self._rows else batches
+
+    def _arrays(self, iterator: Iterator[Any]) -> Iterator[Batch]:
+        with self._naming_errors():
+            for batch in iterator:
+                yield as_arrays(batch)
+
+    def _decode(self, rows: Batch) -> Batch:
+        if not self._decoder:
+            return rows
+        with self._naming_errors():
+            batch = self._decoder(rows)
+            if self._weigh:
+                x, *labels = batch
+                _, *labels = self._weigh(None, *optree.tree_map(tf.constant, labels))
+                batch = (x, *optree.tree_map(np.asarray, labels))
+        return batch
+
+    @contextlib.contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (
+            tf.errors.InvalidArgumentError,
+            tf.errors.DataLossError,
+            tf.errors.NotFoundError,
+        ) as error:
+            hint = " Pad its examples to one shape." if "Cannot batch" in error.message else ""
+            raise ConfigError(f"The {self.name} can't be read: {error.message}{hint}") from error
