@@ -23,7 +23,7 @@ def bucket_lengths(lengths: np.ndarray, buckets: int) -> np.ndarray:
     up_to = np.searchsorted(ordered, edges, "right")
     # For each edge, the cheapest way found so far to cover all up to it: its tokens and edges.
     best = [(int(edge * count), [edge]) for edge, count in zip(edges, up_to, strict=True)]
-    for _ in range(buckets - 1):
+    for _ in range(min(buckets, len(edges)) - 1):
         best = [
             min(
                 [best[i]]

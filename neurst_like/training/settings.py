@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -91,6 +92,10 @@ def checked_task(settings: Settings) -> Task:
     require_positive(True, train_steps=s.train_steps, eval_steps=s.eval_steps)
     require_positive(True, micro_batch_tokens=s.micro_batch_tokens)
     require_positive(False, train_epochs=s.train_epochs)
+    if s.train_epochs == math.inf:
+        raise ConfigError(
+            "train_epochs must be finite. To stop by a callback, give a large number."
+        )
     if (s.train_steps is None) == (s.train_epochs is None):
         raise ConfigError(
             "Set one of Trainer.train_steps and Trainer.train_epochs, and the other to None."
