@@ -16,19 +16,20 @@ from pathlib import Path
 
 from neurst_like.config import files
 from neurst_like.launch.job import Identity
+from neurst_like.redaction import redact_urls
 
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def of_config(gin_files: Sequence[str], params: Sequence[str]) -> Identity:
     config = files.read(gin_files, params)
-    bindings = {f"binding of {b.key}": _digest(repr(b.value)) for b in config.bindings}
+    bindings = {name: _digest(value) for name, value in config.comparable().items()}
     imports = "\n".join(statement for statement, _ in config.imports)
     return Identity(bindings, _code(imports, Path.cwd()))
 
 
 def of_script(path: str, is_module: bool, arguments: Sequence[str]) -> Identity:
-    settings = {"list of arguments for the script": _digest(repr(list(arguments)))}
+    settings = {"list of arguments for the script": _digest(redact_urls(repr(list(arguments))))}
     if is_module:
         settings["module to run"] = path
         return Identity(settings, _code(f"import {path}.__main__", Path.cwd()))

@@ -11,7 +11,7 @@ from neurst_like.launch.hosts.joining import difference, terms
 from neurst_like.launch.job import Job
 
 CHECKOUT = {
-    "job.gin": "import mine.task\nTOKEN = 'hush'\nTrainer.seed = 1\n",
+    "job.gin": "import mine.task\nHF_TOKEN = 'hush-hush'\nDATA = 'here'\nTrainer.seed = 1\n",
     "script.py": "import numpy\nfrom mine import task\n",
     "mine/__init__.py": "",
     "mine/task.py": "import os\ndef build():\n    from .parts.deep import loss\n",
@@ -62,11 +62,16 @@ def test_installed_packages_are_not_read(terms_in):
     assert not {"module numpy", "module os"} & terms_in(SCRIPT)["code"].keys()
 
 
-@pytest.mark.parametrize("binding", ["TOKEN = 'other'", "Trainer.exact = True"])
+@pytest.mark.parametrize("binding", ["DATA = 'there'", "Trainer.exact = True"])
 def test_a_binding_is_named_and_its_value_is_not_sent(terms_in, binding):
     ours, theirs = terms_in(CONFIG), terms_in(lambda: identity.of_config(["job.gin"], [binding]))
     assert difference(ours, theirs) == f"its binding of {binding.split()[0]} differs from the job's"
-    assert "hush" not in repr(ours)
+    assert "here" not in repr(ours)
+
+
+def test_each_host_may_have_a_token_of_its_own(terms_in):
+    theirs = terms_in(lambda: identity.of_config(["job.gin"], ["HF_TOKEN = 'another one'"]))
+    assert difference(terms_in(CONFIG), theirs) is None
 
 
 def test_a_scripts_text_and_arguments_count(terms_in):
