@@ -203,16 +203,9 @@ class Backend(abc.ABC):
     def wrap_optimizer(self, optimizer: keras.Optimizer) -> keras.Optimizer:
         """Makes `optimizer` average gradients over replicas before it clips and applies them.
 
-        Just before its first update, every rank takes rank 0's weights and optimizer state.
+        The ranks start from rank 0's weights, and end with equal ones or with an error.
         """
-        share = None
-        if self.topology.processes > 1:
-            share = self.broadcast
-            private.turn_off_auto_xla()
-        wrapping.distribute(optimizer, self._average_gradients, before_first_update=share)
-        if len(self.devices) > 1:
-            private.skip_optimizer_sum(optimizer)
-        return optimizer
+        return wrapping.average_over(self, optimizer)
 
     def collective_counter(self) -> int:
         """Counts entries to and exits from collectives: odd while this process waits in one."""

@@ -17,7 +17,7 @@ from neurst_like.launch.pools.driver import drive
 from neurst_like.launch.pools.host import MODEL_DIR
 from neurst_like.launch.pools.project import Project, located
 from neurst_like.launch.pools.work import Request, RunFolder, Work
-from neurst_like.launch.signals import ignoring_hangups
+from neurst_like.launch.signals import ignoring_repeats
 from neurst_like.remote.mirror import working_folder
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -79,7 +79,7 @@ def train(request: Request, files: list[str], params: list[str], model_dir: str)
         try:
             drive(Work(request, "train", arguments, project, run, exact), console)
         finally:  # A terminal that closes now must not cut the last upload short.
-            until_uploaded.enter_context(ignoring_hangups())
+            until_uploaded.enter_context(ignoring_repeats())
         return json.loads((folder / "result.json").read_text())
 
 
