@@ -83,7 +83,7 @@ def average_over(backend: "Backend", optimizer: keras.Optimizer) -> keras.Optimi
     has_peers = backend.topology.processes > 1
 
     def reduce(gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        means = where_present(functools.partial(backend.all_reduce, op="mean"), gradients)
+        means = where_present(backend._average_gradients, gradients)
         after_reduction(backend, means, variables)
         return means
 
