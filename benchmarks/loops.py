@@ -19,7 +19,7 @@ from neurst_like.api.observer import Observer
 from neurst_like.config import files
 from neurst_like.config.targets import configured_trainer
 from neurst_like.data.order import stream_indices
-from neurst_like.step import xla
+from neurst_like.step.graphs import xla
 
 _STEPS_AHEAD = 2048
 

@@ -169,7 +169,8 @@ def masked_lm(bench: Bench) -> Figure:
 
 
 def segmentation(bench: Bench) -> Figure:
-    run = bench.train("segmentation", bench.unpacked("camvid_small"))
+    unlabelled = "SegmentationTask.ignore = 11"
+    run = bench.train("segmentation", bench.unpacked("camvid_small"), unlabelled)
     return Figure("test pixel accuracy", bench.test(run, "accuracy"), run.seconds)
 
 

@@ -5,6 +5,7 @@ example would go wrong just when a micro-batch has as many examples as the tenso
 its result would follow the replica count.
 """
 
+import functools
 from typing import Any
 
 import keras
@@ -12,13 +13,15 @@ import numpy as np
 import tensorflow as tf
 from keras.src import backend
 
+from neurst_like.private import patches
+
 __all__: list[str] = []
 
 
-def _add(x1: Any, x2: Any) -> Any:
+def _add(stock: Any, x1: Any, x2: Any) -> Any:
     dense = tf.Tensor | tf.Variable | keras.Variable | np.ndarray
     if not (isinstance(x1, dense) and isinstance(x2, dense) and _is_mistaken_for_bias(x1, x2)):
-        return _stock_add(x1, x2)
+        return stock(x1, x2)
     x1, x2 = backend.convert_to_tensor(x1), backend.convert_to_tensor(x2)
     dtype = keras.backend.result_type(x1.dtype, x2.dtype)
     return tf.add(tf.cast(x1, dtype), tf.cast(x2, dtype))
@@ -33,4 +36,4 @@ def _is_mistaken_for_bias(x1: Any, x2: Any) -> bool:
 
 
 if keras.__version__.startswith("3.15."):
-    _stock_add, backend.numpy.add = backend.numpy.add, _add
+    patches.ADD.install(lambda stock: functools.partial(_add, stock))

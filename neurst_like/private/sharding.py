@@ -63,6 +63,18 @@ def is_elementwise(optimizer: keras.Optimizer) -> bool:
     )
 
 
+def updates_by_update_step(optimizer: keras.Optimizer) -> bool:
+    """Whether `update_step` is the only part of Keras's update that its class has replaced."""
+    others = (name for name in _UPDATE_METHODS if name != "update_step")
+    return all(getattr(type(optimizer), n) is getattr(keras.Optimizer, n) for n in others)
+
+
+def take_empty_step(optimizer: keras.Optimizer) -> None:
+    """Does what `apply` does once a step, such as counting it. With no weights, `apply` doesn't."""
+    optimizer._backend_update_step([], [], optimizer.learning_rate)
+    optimizer._iterations.assign_add(1)
+
+
 def finalizes_nothing(optimizer: keras.Optimizer) -> bool:
     """Whether its `finalize_variable_values` is known to leave the weights as they are."""
     is_stock = type(optimizer).finalize_variable_values is keras.Optimizer.finalize_variable_values

@@ -9,7 +9,7 @@ from keras.src.backend.common import global_state
 from keras.src.saving import saving_lib
 from tensorflow.python.saved_model import save_context
 
-from neurst_like.private.models import replaced
+from neurst_like.private import patches
 
 
 def table_of(layer: keras.layers.Embedding) -> keras.Variable | None:
@@ -21,6 +21,16 @@ def replace_storage(variable: keras.Variable, storage: Any) -> None:
     """Puts an object in the place of the TensorFlow variable behind a Keras one."""
     storage._unique_id = variable._value._unique_id  # By which an optimizer knows the variable.
     variable._value = storage
+
+
+def pass_as(storage: Any, variable: keras.Variable, optimizer: keras.Optimizer) -> None:
+    """Makes `optimizer` know `variable` while `storage` is behind it, on any replica."""
+    storage._unique_id = optimizer._var_key(variable)
+
+
+def step_count(optimizer: keras.Optimizer) -> keras.Variable:
+    """The variable from which `iterations` and a scheduled learning rate are worked out."""
+    return optimizer._iterations
 
 
 def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
@@ -46,7 +56,7 @@ def is_exporting() -> bool:
 
 def weights_left_on_disk() -> contextlib.AbstractContextManager[None]:
     """In the block, `load_model` doesn't read all of a `.keras` file into memory first."""
-    return replaced(saving_lib, "is_memory_sufficient", lambda model: False)
+    return patches.FITS_IN_MEMORY.during(lambda _: lambda model: False)
 
 
 def array_on_disk(store: Any, key: str) -> Any:

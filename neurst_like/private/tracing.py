@@ -4,10 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
-from tensorflow.python.eager.polymorphic_function import concrete_function
-from tensorflow.python.ops import control_flow_util_v2
-
-from neurst_like.private.models import replaced
+from neurst_like.private import patches
 
 _FIRST = 10**12 + 1  # Far above the numbers that TensorFlow gives, so that no name is used twice.
 _counters: dict[str, Iterator[int]] = {}
@@ -21,9 +18,9 @@ def repeatable_function_names() -> Iterator[None]:
     would give the same function another name. XLA's cache would then take it for a new program.
     """
     with (
-        replaced(concrete_function, "_inference_name", lambda n: _numbered(f"__inference_{n}")),
-        replaced(control_flow_util_v2, "unique_fn_name", lambda scope, n: _numbered(scope + n)),
-        replaced(control_flow_util_v2, "unique_grad_fn_name", lambda n: _numbered(f"{n}_grad")),
+        patches.FUNCTION_NAME.during(lambda _: lambda name: _numbered(f"__inference_{name}")),
+        patches.BRANCH_NAME.during(lambda _: lambda scope, name: _numbered(scope + name)),
+        patches.BRANCH_GRADIENT_NAME.during(lambda _: lambda name: _numbered(f"{name}_grad")),
     ):
         yield
 

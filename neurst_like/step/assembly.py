@@ -1,30 +1,34 @@
-"""Puts a compiled step together from a program of phases and the options."""
+"""Puts a compiled step together: it chooses each phase's reducers, and decides on XLA."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from neurst_like.api.backend import Backend
 from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch
 from neurst_like.data.batches import rows_of
 from neurst_like.data.feed import BatchSpec
-from neurst_like.step import xla
-from neurst_like.step.accumulation import Accumulation, Contribution
-from neurst_like.step.layout import Segment, in_buckets
+from neurst_like.errors import ConfigError
+from neurst_like.step.core.accumulation import CompiledPhase, Contribution
+from neurst_like.step.core.layout import LOSS, Layout, Segment, in_buckets
+from neurst_like.step.core.parameters import Parameters, Reader
+from neurst_like.step.core.phase import Phase, StepPlan, Values
+from neurst_like.step.core.reducer import Reducer
+from neurst_like.step.graphs import xla
+from neurst_like.step.graphs.recompute import recomputing
+from neurst_like.step.graphs.stages import staged
+from neurst_like.step.hooks import StepHook
 from neurst_like.step.options import StepOptions
-from neurst_like.step.phase import Phase, Program
 from neurst_like.step.pruning import Pruner
 from neurst_like.step.reducers import rows
-from neurst_like.step.reducers.base import FloatSum, Reducer
+from neurst_like.step.reducers.base import FloatSum
 from neurst_like.step.reducers.exact import ExactSum
 from neurst_like.step.reducers.extremes import Extremes
-from neurst_like.step.reduction import Reduction
-from neurst_like.step.sharding import scatter
 from neurst_like.step.step import Explain, Step
-from neurst_like.step.tracing.stages import staged
 
 _MOST_MICRO_BATCHES = 1 << 12
 
@@ -37,8 +41,7 @@ class Assembler:
 
     def __init__(
         self,
-        model: keras.Model,
-        backend: Backend,
+        parameters: Parameters,
         options: StepOptions,
         jit_compile: bool | str,
         spec: BatchSpec,
@@ -46,8 +49,8 @@ class Assembler:
         count: int | None,
         observer: Observer,
     ) -> None:
-        self._model = model
-        self._backend = backend
+        self._parameters = parameters
+        self._backend = backend = parameters.backend
         self._options = options
         self._jit_compile = False if tf.config.functions_run_eagerly() else jit_compile
         self._spec = spec
@@ -62,104 +65,127 @@ class Assembler:
         self._ids, self._usual_size = np.max(sizes, axis=0).tolist()
         self._shares_gradients = not options.compression or options.compression.shares_gradients
 
-    def step(self, program: Program, explain: Explain) -> Step:
-        options, backend, jit_compile = self._options, self._backend, self._jit_compile
-        fuses = xla.helps_update(program.trained) if jit_compile == "auto" else bool(jit_compile)
-        reductions = [
-            self._reduction(phase, fuses and phase.has_gradient) for phase in program.phases
-        ]
+    def step(self, plan: StepPlan, explain: Explain) -> Step:
+        hooks, jit_compile = self._hooks(plan.trained), self._jit_compile
+        whole = [weight for weight in plan.trained if not self._parameters.is_table(weight)]
+        fuses = xla.helps_update(whole) if jit_compile == "auto" else bool(jit_compile)
+        phases: list[CompiledPhase] = []
+        for phase in plan.phases:
+            phases.append(self._phase(plan, phase, fuses, tuple(phases)))
         if self._unseeded:
             self._observer.warn(
                 f"The step draws unseeded random numbers ({', '.join(sorted(self._unseeded))}), so "
                 "its result will change with the replica count and on a resume. Draw from "
                 "keras.random or tf.random's own functions, not from a tf.random.Generator."
             )
-        hooks = options.compression.hooks(program.trained, backend) if options.compression else []
-        hooks += filter(None, [program.phases[-1].lookups])
-        if options.pruning:
-            hooks.append(Pruner(options.pruning, program.trained, backend))
-        return Step(program, reductions, hooks, self._spec, backend, self._uses_xla, fuses, explain)
+        return Step(plan, phases, self._parameters, hooks, self._spec, self._uses_xla, explain)
 
-    def _reduction(self, phase: Phase, compile_encoding: bool) -> Reduction:
-        options, backend, count = self._options, self._backend, self._count
-        compression = options.compression
-        most_bytes = options.bucket_megabytes * 2**20
-        usual = functools.partial(
-            in_buckets,
-            most_bytes=most_bytes,
-            apart=compression.takes if compression else None,
-            # Small early buckets help only across hosts. But compression's result follows the
-            # buckets, so there they must be the same wherever the job runs.
-            grows=compression is not None or (backend.topology.spans_hosts and not options.exact),
-        )
-        plan = functools.partial(
-            scatter.with_own_buckets, usual, phase.scattered, most_bytes, backend.size
-        )
-        contribution = Contribution(phase, self._spec, plan, self._sends_rows, self._usual_size)
-        contribute, overlaps = self._compiled(phase, contribution)
-        reducers = self._reducers(contribution, phase, compile_encoding)
-        if phase.lookups:
-            contribute = phase.lookups.around(contribute)
-        each = (0, None) if count is None else (count // backend.size, -(-count // backend.size))
-        accumulation = Accumulation(contribute, reducers, self._spec, each, overlaps)
-        return Reduction(phase, accumulation, contribution.order, self._usual_size, backend)
+    def _hooks(self, trained: Sequence[keras.Variable]) -> list[StepHook]:
+        compression, pruning = self._options.compression, self._options.pruning
+        parameters = self._parameters
+        if parameters.tables and not self._shares_gradients:
+            raise ConfigError(
+                "Local steps average whole weights, so they can't go with sparse_updates or "
+                "shard_embeddings. Turn one of them off."
+            )
+        hooks = compression.hooks(trained, self._backend) if compression else []
+        hooks += parameters.hooks()
+        return [*hooks, Pruner(pruning, trained, parameters)] if pruning else hooks
 
-    def _compiled(self, phase: Phase, contribution: Contribution) -> tuple[xla.Function, bool]:
-        """The function for a micro-batch, and whether its buckets come one after another."""
+    def _phase(
+        self, plan: StepPlan, phase: Phase, fuses: bool, earlier: Sequence[CompiledPhase]
+    ) -> CompiledPhase:
+        finishes, count, replicas = plan.reporting(phase), self._count, self._backend.size
+        if self._options.recompute and phase.has_gradient:
+            phase = dataclasses.replace(phase, contribute=recomputing(phase.contribute))
+        reader = self._parameters.reader(phase, self._spec)
+        choose = functools.partial(self._reducers, phase.dtype, fuses and phase.has_gradient)
+        contribution = Contribution(reader, choose, self._usual_size)
+        contribute, overlaps = self._compiled(reader, contribution)
+        so_far = [*contribution.reducers, *(r for each in earlier for r in each.reducers)]
+        return CompiledPhase(
+            reader,
+            contribute,
+            contribution.reducers,
+            finishes,
+            self._backend,
+            self._usual_size,
+            (0, None) if count is None else (count // replicas, -(-count // replicas)),
+            overlaps,
+            fuses and phase.trains and all(reducer.suits_xla for reducer in so_far),
+            earlier,
+        )
+
+    def _compiled(self, reader: Reader, contribution: Contribution) -> tuple[xla.Function, bool]:
+        """The function for a micro-batch, and whether its parts come one after another."""
         backend, options, jit_compile = self._backend, self._options, self._jit_compile
-        inputs = phase.inputs(
-            backend, 0, {key: tf.ones(s.shape, s.dtype) for key, s in phase.needs.items()}
-        )
-        trial = (inputs, self._spec.tensors(self._sample), tf.zeros([2], tf.int64))
-        if phase.lookups:
-            inputs += phase.lookups.read(0, *trial)
+        arrays, key = self._spec.tensors(self._sample), tf.zeros([2], tf.int64)
+        trial = (reader.outside_step(0, reader.inputs(0, None), arrays, key), arrays, key)
         if tf.config.functions_run_eagerly():
             contribution.call(*trial)  # Only a call shows which values it gives.
             return contribution.call, False
         self._unseeded |= xla.unseeded_ops(contribution.function)
-        order = contribution.order
-        overlaps = self._shares_gradients and len(order) > 1 and backend.topology.processes > 1
-        wanted = bool(jit_compile) and phase.has_gradient
+        parts = sum(map(len, contribution.function.structured_outputs))
+        overlaps = self._shares_gradients and parts > 1 and backend.topology.processes > 1
+        wanted = bool(jit_compile) and reader.phase.has_gradient
         if wanted and jit_compile == "auto":
-            wanted = xla.should_help(self._model, contribution.function)
+            wanted = xla.should_help(self._parameters.model, contribution.function)
         if not wanted:
             return contribution.call, overlaps
         # Stages cost a little time, and XLA may round them differently from one program.
         in_stages = overlaps and backend.topology.spans_hosts and not options.exact
         with tf.device(backend.devices[0]):
-            chain = staged(contribution.function, order, trial) if in_stages else None
-            function = chain or xla.compiled(contribution.call, True, contribution.signature)
+            chain = staged(contribution.function, trial) if in_stages else None
+            function = chain or xla.compiled(contribution.call, True, reader.signature)
             if not xla.try_compiled(function, trial, jit_compile is True):
                 return contribution.call, overlaps
         self._uses_xla = True
         return function, chain is not None
 
-    def _sends_rows(self, table: Segment, known_ids: int | None) -> bool:
+    def _reducers(self, dtype: tf.DType, use_xla: bool, values: Values) -> list[Reducer]:
+        """Gives each of a micro-batch's `values` to a reducer, in the order of sending."""
+        as_rows = [s for s, value in values.items() if self._travels_as_rows(s, value, dtype)]
+        gradients = [s for s in values if s.kind == "gradient" and s not in as_rows]
+        partial = self._parameters.reducers(gradients, dtype, use_xla)
+        taken = {*as_rows, *(segment for reducer in partial for segment in reducer.segments)}
+        summed = [s for s in values if s.merge.is_summed and s not in taken]
+        extremes = tuple(segment for segment in values if not segment.merge.is_summed)
+        first, *buckets = (self._sum_of(each, use_xla) for each in self._buckets(summed, dtype))
+        return [
+            *(reducer for reducer in partial if not reducer.follows_loss),
+            *reversed(buckets),
+            *map(rows.RowSum, as_rows),
+            *([Extremes(Layout(extremes, tf.float64))] if extremes else []),
+            first,  # It has the loss, and the gradients that the backward pass makes last.
+            *(reducer for reducer in partial if reducer.follows_loss),
+        ]
+
+    def _buckets(self, segments: Sequence[Segment], dtype: tf.DType) -> list[Layout]:
+        options, compression = self._options, self._options.compression
+        # Small early buckets help only across hosts. But compression's result follows the
+        # buckets, so there they must be the same wherever the job runs.
+        grows = bool(compression) or (self._backend.topology.spans_hosts and not options.exact)
+        apart = compression.takes if compression else None
+        return in_buckets(segments, dtype, options.bucket_bytes, apart, grows)
+
+    def _sum_of(self, bucket: Layout, use_xla: bool) -> Reducer:
+        options = self._options
+        if options.exact:
+            return ExactSum(bucket, self._backend, self._count or _MOST_MICRO_BATCHES, use_xla)
+        if options.compression and LOSS not in bucket.segments:
+            return options.compression.reducer(bucket, self._backend)
+        return FloatSum(bucket)
+
+    def _travels_as_rows(self, segment: Segment, value: object, dtype: tf.DType) -> bool:
+        """Whether it is the sparse gradient of a whole weight, and cheaper to send as it is."""
+        if not (isinstance(value, tf.IndexedSlices) and value.dtype == dtype == tf.float32):
+            return False
+        if self._parameters.is_table(segment.variable) or not self._shares_gradients:
+            return False
         # Rows and buckets round differently, so exact mode's choice can't follow the replicas.
         replicas = 1 if self._options.exact else self._backend.size
         per_step = self._count or self._options.update_cycle or replicas
-        return self._shares_gradients and rows.is_smaller(
-            table, per_step * (known_ids or self._ids)
-        )
-
-    def _reducers(self, contribution: Contribution, phase: Phase, use_xla: bool) -> list[Reducer]:
-        options, backend = self._options, self._backend
-        reducers: list[Reducer] = []
-        for bucket in contribution.buckets:
-            if options.exact:
-                most = self._count or _MOST_MICRO_BATCHES
-                reducers.append(ExactSum(bucket, backend.size, most, use_xla))
-            elif isinstance(bucket, scatter.ByOwner):
-                reducers.append(scatter.ScatteredSum(bucket, use_xla))
-            elif options.compression and reducers:  # The first bucket holds the loss.
-                reducers.append(options.compression.reducer(bucket, backend))
-            else:
-                reducers.append(FloatSum(bucket))
-        tables = [
-            phase.lookups.reducer() if phase.lookups and s.kind == "rows" else rows.RowSum(s)
-            for s in contribution.tables
-        ]
-        return [*reducers, *tables, *map(Extremes, contribution.extremes)]
+        return rows.is_smaller(segment, per_step * (value.indices.shape[0] or self._ids))
 
 
 def _most_ids(sample: Batch) -> int:

@@ -13,7 +13,8 @@ from neurst_like.api.backend import Backend
 from neurst_like.api.source import Batch
 from neurst_like.data.batches import rows_of, take
 from neurst_like.data.feed import BatchSpec, Block
-from neurst_like.step import xla
+from neurst_like.private import patches
+from neurst_like.step.graphs import xla
 from neurst_like.step.sharding import shards
 
 Replay = Callable[[Batch, tf.Tensor], list[Any]]
@@ -78,7 +79,6 @@ def _first_layer(run: Callable[[], Any], batch: Batch) -> str:
     """Watches every layer's output on the way forward, and its input's gradient on the way back."""
     forward: list[str] = []
     backward: list[str] = []
-    original = keras.Layer.__call__
 
     def watched(layer: keras.Layer, tensor: Any) -> Any:
         if not (isinstance(tensor, tf.Tensor) and tensor.dtype.is_floating):
@@ -91,13 +91,16 @@ def _first_layer(run: Callable[[], Any], batch: Batch) -> str:
         same = tf.custom_gradient(lambda x: (tf.identity(x), gradient))(tensor)
         return private.with_mask_of(tensor, same)
 
-    def call(layer: keras.Layer, *arguments: Any, **options: Any) -> Any:
-        arguments = keras.tree.map_structure(lambda tensor: watched(layer, tensor), arguments)
-        outputs = original(layer, *arguments, **options)
-        forward.extend([layer.name] * (not _is_finite(outputs)))
-        return outputs
+    def watching(stock: Any) -> Any:
+        def call(layer: keras.Layer, *arguments: Any, **options: Any) -> Any:
+            arguments = keras.tree.map_structure(lambda tensor: watched(layer, tensor), arguments)
+            outputs = stock(layer, *arguments, **options)
+            forward.extend([layer.name] * (not _is_finite(outputs)))
+            return outputs
 
-    with private.replaced(keras.Layer, "__call__", call):
+        return call
+
+    with patches.LAYER_CALL.during(watching):
         first = run()[0]
     data = "" if _is_finite(batch) else "The data itself holds a NaN or an infinity. "
     if forward:

@@ -14,10 +14,11 @@ from neurst_like.data.batches import rows_of
 from neurst_like.data.feed import BatchSpec
 from neurst_like.data.order import micro_batch_keys
 from neurst_like.data.prefetch import prefetched
-from neurst_like.step import xla
-from neurst_like.step.layout import COUNT, Layout, count_of
-from neurst_like.step.merging.totals import Logs, TotalsFormat
-from neurst_like.step.phase import Carried, Phase, Program
+from neurst_like.step.core.layout import COUNT, Layout, count_of
+from neurst_like.step.core.parameters import Parameters, Reader
+from neurst_like.step.core.phase import Carried, StepPlan
+from neurst_like.step.core.totals import Logs, TotalsFormat
+from neurst_like.step.graphs import xla
 
 _FRACTION_BITS = 1126  # Enough to hold any float64 as an integer.
 
@@ -26,7 +27,7 @@ NumberedBatches = Iterable[tuple[int, Sequence[Batch]]]
 """Batches, each with its place in the pass, and each as the list of its micro-batches."""
 
 
-class Total:
+class UnroundedSum:
     """A sum of float vectors that is never rounded, so its order and grouping don't matter."""
 
     def __init__(self, size: int) -> None:
@@ -67,7 +68,7 @@ class Scores:
     """One process's scores so far. State that is not a sum is kept batch by batch."""
 
     def __init__(self, format: TotalsFormat) -> None:
-        self.sums = Total(format.layout.size)
+        self.sums = UnroundedSum(format.layout.size)
         self.others: list[tuple[int, list[float]]] = []
         self._kept = format.is_needed_by_batch
 
@@ -83,12 +84,12 @@ class Evaluator:
     So replicas may have unequal numbers of batches, and a short batch needs no padding.
     """
 
-    def __init__(self, program: Program, spec: BatchSpec, backend: Backend, seed: int) -> None:
-        self._phases = [_LocalPhase(phase, spec) for phase in program.phases]
-        self._program = program
-        self._format = program.totals
+    def __init__(self, plan: StepPlan, spec: BatchSpec, parameters: Parameters, seed: int) -> None:
+        self._phases = [_LocalPhase(parameters.reader(phase, spec)) for phase in plan.phases]
+        self._plan = plan
+        self._format = plan.totals
         self._spec = spec
-        self._backend = backend
+        self._backend = parameters.backend
         self._seed = seed
         self._eager = tf.config.functions_run_eagerly()
 
@@ -108,16 +109,17 @@ class Evaluator:
         places = number + (np.arange(len(micro_batches)) << 32)
         keys = micro_batch_keys(self._seed, np.array([-1]), places)
         sizes = [rows_of(batch) for batch in micro_batches]
-        self._program.check_sizes(sizes)
+        self._plan.check_sizes(sizes)
         arrays = [self._spec.tensors(batch) for batch in micro_batches]
         carried: Carried = {}
         with tf.device(self._backend.devices[local]), xla.running_eagerly(self._eager):
             for each in self._phases:
-                inputs = each.phase.inputs(self._backend, local, carried)
+                inputs = each.reader.inputs(local, carried)
                 parts = [each(local, inputs, *pair) for pair in zip(arrays, keys, strict=True)]
                 values = {s: s.merge.combine([part[s] for part in parts], sizes) for s in parts[0]}
                 carried |= values
-                carried |= each.phase.update(local, values, carried)
+                for finish in each.reader.phase.finishes:
+                    carried |= finish.compute(values, carried)[1]
         layout = self._format.layout
         vector = np.zeros(layout.size)
         for segment, start in zip(layout.segments, layout.starts, strict=False):
@@ -126,7 +128,7 @@ class Evaluator:
 
     def finish(self, mine: Scores) -> Logs:
         """A collective: combines this process's scores with every other's."""
-        format, sums, others = self._format, Total(self._format.layout.size), []
+        format, sums, others = self._format, UnroundedSum(self._format.layout.size), []
         for dumped, theirs in self._backend.peers.all_gather_object(
             [mine.sums.dump(), mine.others]
         ):
@@ -143,20 +145,20 @@ class Evaluator:
 class _LocalPhase:
     """A phase's traced `contribute`, which gives its values as NumPy arrays."""
 
-    def __init__(self, phase: Phase, spec: BatchSpec) -> None:
-        self.phase = phase
-        self._function = xla.trace(self._joined, phase.signature(spec))
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self._function = xla.trace(self._joined, reader.signature)
 
     def __call__(
         self, local: int, inputs: list[tf.Tensor], arrays: list[tf.Tensor], key: np.ndarray
     ) -> dict:
-        if lookups := self.phase.lookups:
-            inputs = [*inputs, *lookups.read(local, inputs, arrays, tf.constant(key))]
-        flat = self._function(inputs, arrays, tf.constant(key)).numpy()
+        key = tf.constant(key)
+        given = self.reader.outside_step(local, inputs, arrays, key)
+        flat = self._function(given, arrays, key).numpy()
         return {segment: self._layout.value(flat, segment) for segment in self._layout.segments}
 
     def _joined(self, inputs: list[tf.Tensor], arrays: list[tf.Tensor], key: tf.Tensor) -> Any:
-        values = self.phase.contribute(inputs, arrays, key)
+        values = self.reader.contribute(inputs, arrays, key)
         values[COUNT] = count_of(tf.shape(arrays[0])[0])
         self._layout = Layout(tuple(values), tf.float64)
         return self._layout.join(list(values.values()))

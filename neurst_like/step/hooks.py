@@ -26,7 +26,7 @@ class StepHook:
     def begun(self) -> None:
         """In the step's graph: may start a collective, which then runs beside the forward pass."""
 
-    def updated(self, replica: int) -> None:
+    def updated(self, local: int) -> None:
         """In the step's graph: the optimizer has updated one local replica."""
 
     def after(self, step: int) -> None:

@@ -15,7 +15,7 @@ from neurst_like import private
 from neurst_like.api import keras_terms
 from neurst_like.api.task import Objective
 from neurst_like.errors import ConfigError
-from neurst_like.step.merging.rules import Merge
+from neurst_like.step.core.merge import Merge
 
 _SUMS = ("sum", "none", None)
 

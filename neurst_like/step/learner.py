@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import keras
@@ -17,22 +17,26 @@ from neurst_like.api.source import Batch
 from neurst_like.api.task import Objective
 from neurst_like.data.feed import BatchSpec
 from neurst_like.errors import ConfigError
-from neurst_like.step import diagnosis, xla
+from neurst_like.step import diagnosis
 from neurst_like.step.assembly import Assembler
-from neurst_like.step.class_weights import ClassWeights
+from neurst_like.step.class_weights import ClassWeight, ClassWeights
+from neurst_like.step.core import loss_scale
+from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.evaluator import Evaluator
-from neurst_like.step.merging.probe import Judge
-from neurst_like.step.objective.definition import ObjectiveStep
+from neurst_like.step.front_end import FrontEnd
+from neurst_like.step.graphs import xla
+from neurst_like.step.graphs.user_lines import users_line
+from neurst_like.step.merging.probe import RuleChooser
 from neurst_like.step.objective.forward import Forward
+from neurst_like.step.objective.front_end import ObjectiveStep
 from neurst_like.step.options import StepOptions
-from neurst_like.step.phase import StepDefinition
+from neurst_like.step.own_step.front_end import ModelStep
+from neurst_like.step.own_step.parts import ModelParts
+from neurst_like.step.sharding.parameters import ShardedParameters
 from neurst_like.step.step import Step
-from neurst_like.step.tables.definition import TableStep, has_table, require_fitting_options
-from neurst_like.step.tables.forward import TableForward
+from neurst_like.step.tables import storage
+from neurst_like.step.tables.parameters import TableParameters
 from neurst_like.step.tracing.batch_norm import fused_batch_norm
-from neurst_like.step.tracing.recompute import recomputed
-from neurst_like.step.tracing.scope import users_line
-from neurst_like.step.train_step.definition import ModelStep
 
 _OWN_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 
@@ -44,6 +48,22 @@ def own_methods(model: keras.Model) -> list[str]:
         for name in _OWN_METHODS
         if getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name)
     ]
+
+
+class _ShardedWithTables(TableParameters, ShardedParameters):
+    """Tables go by rows, and the optimizer's state for the other weights is sharded."""
+
+
+def _parameters(model: keras.Model, backend: Backend, options: StepOptions) -> Parameters:
+    if not options.shard_embeddings and any(map(storage.of, model.weights)):
+        raise ConfigError(
+            "This model's tables are split over the replicas, so it needs shard_embeddings=True. "
+            "To have it whole, save it and load it again."
+        )
+    shards = options.shard_optimizer and backend.size > 1
+    if options.sparse_updates:
+        return (_ShardedWithTables if shards else TableParameters)(model, backend, options)
+    return (ShardedParameters if shards else Parameters)(model, backend, options)
 
 
 class Learner:
@@ -61,22 +81,15 @@ class Learner:
         options: StepOptions,
         jit_compile: bool | str = "auto",
         auto_scale_loss: bool = True,
-        class_weight: Mapping[int, float] | Sequence[float] | None = None,
+        class_weight: ClassWeight | None = None,
     ) -> None:
-        self._start(model, backend, options, jit_compile)
+        self._start(model, backend, options, jit_compile, class_weight)
         optimizer = keras.optimizers.get(optimizer)
         halves = any(layer.compute_dtype == "float16" for layer in private.all_layers(model))
-        if auto_scale_loss and halves and not hasattr(optimizer, "inner_optimizer"):
+        if auto_scale_loss and halves and not loss_scale.is_dynamic(optimizer):
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-        reweigh = None if class_weight is None else ClassWeights(class_weight)
-        require_fitting_options(model, options, own_step=False)
-        self._definition: StepDefinition
-        if options.sparse_updates:
-            by_rows = TableForward(model, objective, reweigh, backend=backend, options=options)
-            self._definition = TableStep(by_rows, optimizer, backend, options)
-        else:
-            forward = Forward(model, objective, reweigh)
-            self._definition = ObjectiveStep(forward, optimizer, backend, options)
+        forward = Forward(self._parameters, objective, self._class_weights)
+        self._front_end: FrontEnd = ObjectiveStep(forward, optimizer, options)
 
     @classmethod
     def of_compiled(
@@ -85,16 +98,23 @@ class Learner:
         backend: Backend,
         options: StepOptions,
         jit_compile: bool | str = "auto",
+        class_weight: ClassWeight | None = None,
     ) -> Self:
         """Trains a compiled model by its `train_step`, and scores it by its `test_step`."""
         learner = cls.__new__(cls)
-        learner._start(model, backend, options, jit_compile)
-        require_fitting_options(model, options, own_step=True)
-        learner._definition = ModelStep(model, backend, options)
+        learner._start(model, backend, options, jit_compile, class_weight)
+        learner._front_end = ModelStep(
+            ModelParts(learner._parameters, options, learner._class_weights)
+        )
         return learner
 
     def _start(
-        self, model: keras.Model, backend: Backend, options: StepOptions, jit_compile: bool | str
+        self,
+        model: keras.Model,
+        backend: Backend,
+        options: StepOptions,
+        jit_compile: bool | str,
+        class_weight: ClassWeight | None,
     ) -> None:
         if not isinstance(jit_compile, bool) and jit_compile != "auto":
             raise ConfigError(f"jit_compile must be True, False or 'auto', not {jit_compile!r}.")
@@ -102,6 +122,8 @@ class Learner:
         self.backend = backend
         self.options = options
         self._jit_compile = jit_compile
+        self._class_weights = None if class_weight is None else ClassWeights(class_weight)
+        self._parameters = _parameters(model, backend, options)
         self._trained: Sequence[keras.Variable] = ()
         if options.exact and tf.config.get_visible_devices("GPU"):
             # Before anything is traced or compiled, since that is when kernels are chosen.
@@ -109,7 +131,7 @@ class Learner:
 
     @property
     def optimizers(self) -> dict[str, keras.Optimizer]:
-        return self._definition.optimizers
+        return self._front_end.optimizers
 
     @property
     def optimizer(self) -> keras.Optimizer:
@@ -117,11 +139,11 @@ class Learner:
 
     @property
     def metrics(self) -> Sequence[keras.Metric]:
-        return self._definition.metrics
+        return self._front_end.metrics
 
     def logged_names(self, training: bool = True) -> list[str]:
         """The keys of a step's logs, or of an evaluation's."""
-        return self._definition.logged_names(training)
+        return self._front_end.logged_names(training)
 
     def rehearse(self, examples: Batch, split: str, observer: Observer) -> None:
         """A collective: builds what waits for shapes, and finds out now if the data doesn't fit.
@@ -133,7 +155,7 @@ class Learner:
             self._require_trainable()
         try:
             with xla.without_breakpoints():
-                self._definition.rehearse(examples, for_training, self._judge(observer))
+                self._front_end.build(examples, for_training, self._chooser(observer))
         except ConfigError:
             raise
         except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
@@ -151,27 +173,25 @@ class Learner:
         self, spec: BatchSpec, sample: Batch, count: int | None, observer: Observer
     ) -> Step:
         """A collective: the step for `count` micro-batches like `sample`, or for any number."""
-        if self.options.sparse_updates and not has_table(self.model):
+        if self.options.sparse_updates and not self._parameters.tables:
             observer.warn(
                 "sparse_updates and shard_embeddings do nothing here, since the model has no "
                 "keras.layers.Embedding."
             )
         # The fused kernel rounds differently, and exact mode keeps its bits across releases.
         with self._mode(), fused_batch_norm(not self.options.exact):
-            program = self._definition.training(spec, sample, self._judge(observer))
-            if self.options.recompute:
-                program = recomputed(program)
-            self._trained = program.trained
-            settings = (self.model, self.backend, self.options, self._jit_compile)
+            plan = self._front_end.training(spec, sample, self._chooser(observer))
+            self._trained = plan.trained
+            settings = (self._parameters, self.options, self._jit_compile)
             explain = functools.partial(
-                diagnosis.explain, self._definition.replay, self.model, spec, self.backend
+                diagnosis.explain, self._front_end.replay, self.model, spec, self.backend
             )
-            return Assembler(*settings, spec, sample, count, observer).step(program, explain)
+            return Assembler(*settings, spec, sample, count, observer).step(plan, explain)
 
     def make_evaluator(self, spec: BatchSpec) -> Evaluator:
         with self._mode():
-            program = self._definition.evaluation(spec)
-            return Evaluator(program, spec, self.backend, self.options.seed)
+            plan = self._front_end.evaluation(spec)
+            return Evaluator(plan, spec, self._parameters, self.options.seed)
 
     def finalize(self) -> None:
         """Puts an optimizer's moving averages in place of the weights, as Keras's `fit` does."""
@@ -179,8 +199,8 @@ class Learner:
             for optimizer in self.optimizers.values():
                 optimizer.finalize_variable_values(private.optimized_variables(optimizer))
 
-    def _judge(self, observer: Observer) -> Judge:
-        return Judge(self.backend, self.options, observer)
+    def _chooser(self, observer: Observer) -> RuleChooser:
+        return RuleChooser(self.backend, self.options, observer)
 
     @contextlib.contextmanager
     def _mode(self) -> Iterator[None]:
@@ -205,7 +225,7 @@ class Learner:
         methods = [
             name for name in own_methods(self.model) if name in ("train_step", "compute_loss")
         ]
-        if methods and isinstance(self._definition, ObjectiveStep):
+        if methods and isinstance(self._front_end, ObjectiveStep):
             raise ConfigError(
                 f"{type(self.model).__name__} has a {methods[0]} of its own, which a task's loss "
                 "would replace. Compile the model, and train it as it is with KerasTask."

@@ -63,11 +63,6 @@ class StepOptions:
                 "Under local steps each replica needs a whole optimizer of its own, so they can't "
                 "go with shard_optimizer. Turn one of them off."
             )
-        if self.lora and self.shard_embeddings:
-            raise ConfigError(
-                "Under LoRA each rank keeps the whole frozen base, so it can't go with "
-                "shard_embeddings. Turn one of them off."
-            )
         for name in _SWITCHES:
             if not isinstance(value := getattr(self, name), bool):
                 raise ConfigError(f"{name} must be True or False, not {value!r}.")
@@ -82,6 +77,10 @@ class StepOptions:
                 "exact = True needs micro_batch_size (or update_cycle). By default there is one "
                 "micro-batch a replica, so the replica count would change the result."
             )
+
+    @property
+    def bucket_bytes(self) -> float:
+        return self.bucket_megabytes * 2**20
 
     def check_batch_size(self, batch_size: int) -> None:
         """Refuses a global batch that `micro_batch_size` would cut into too many micro-batches."""

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import keras
 import numpy as np
 
-from neurst_like.api.backend import Backend
 from neurst_like.errors import ConfigError, require_positive
+from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.hooks import StepHook, load, per_device
 from neurst_like.step.patterns import selected
 
@@ -59,12 +59,18 @@ class Pruning:
 
 class Pruner(StepHook):
     def __init__(
-        self, schedule: Pruning, trained: Sequence[keras.Variable], backend: Backend
+        self, schedule: Pruning, trained: Sequence[keras.Variable], parameters: Parameters
     ) -> None:
         matrices = [weight for weight in trained if weight.ndim > 1]
         chosen = selected([w.path for w in matrices], schedule.include, schedule.exclude, "Pruning")
         self._schedule = schedule
         self._weights = [matrices[index] for index in sorted(chosen)]
+        for table in filter(parameters.is_table, self._weights):
+            raise ConfigError(
+                f"Pruning would rewrite all of {table.path} at each step, so it can't go with "
+                "sparse_updates or shard_embeddings. Name that table in Pruning.exclude."
+            )
+        backend = parameters.backend
         self._copies = [backend.copies(weight) for weight in self._weights]
         self._masks = [per_device(backend.devices, np.ones(w.shape, bool)) for w in self._weights]
 
@@ -75,9 +81,9 @@ class Pruner(StepHook):
         if step == self._schedule.begin_step == 0:
             self.after(step)
 
-    def updated(self, replica: int) -> None:
+    def updated(self, local: int) -> None:
         for copies, masks in zip(self._copies, self._masks, strict=True):
-            copies[replica].assign(keras.ops.where(masks[replica], copies[replica], 0))
+            copies[local].assign(keras.ops.where(masks[local], copies[local], 0))
 
     def after(self, step: int) -> None:
         if self._schedule.next_pruning(step - 1) != step:

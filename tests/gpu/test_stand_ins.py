@@ -64,15 +64,15 @@ def test_the_walk_finds_an_int32_all_reduce_on_the_device():
 
 
 def test_the_walk_finds_other_faults_that_are_put_back():
-    def added_on_the_device(self, total):
-        ids = tf.bitcast(total[0][:, -1], tf.int32)
-        return tf.math.unsorted_segment_sum(total[0][:, :-1], ids, self.segments[0].shape[0])
+    def added_on_the_device(self, gathered):
+        ids = tf.bitcast(gathered[:, -1], tf.int32)
+        return tf.math.unsorted_segment_sum(gathered[:, :-1], ids, self.segments[0].shape[0])
 
     def on_the_device(self, block, index):
         return self._sliced(block, tf.pad([index], [[0, 1]])[0])
 
     with (
-        mock.patch.object(RowSum, "fixed", added_on_the_device),
+        mock.patch.object(RowSum, "_whole", added_on_the_device),
         mock.patch.object(BatchSpec, "unpack", on_the_device),
         mock.patch.object(private, "ops_are_deterministic", lambda: False),
     ):

@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras import layers
 
 from neurst_like import GradAccumModel
+from neurst_like.step.graphs.xla import op_types
 from neurst_like.step.tracing.batch_norm import fused_batch_norm
-from neurst_like.step.xla import op_types
 from support.problems import assert_close, random
 
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 from neurst_like import ConfigError, TrainingError
 from neurst_like.api.backend import Alone
 from neurst_like.data.order import stream_indices
-from neurst_like.step.layout import Layout, Segment
-from neurst_like.step.reducers.base import Exchange
+from neurst_like.step.core.layout import Layout, Segment
+from neurst_like.step.core.reducer import Exchange
 from neurst_like.step.reducers.compression import PowerSGD, SixteenBits
 from neurst_like.step.reducers.local_steps import LocalSteps
 from support import problems
@@ -35,7 +35,7 @@ def lookup_alone():
 def through(reducer, gradient):
     """What one replica's step makes of a gradient."""
     flat = MATRIX.join([gradient])
-    (total,) = reducer.reduce([(flat,)], Exchange(Alone(), tf.ones))
+    (total,) = reducer.reduce([(flat,)], Exchange(Alone()))
     reducer.commit(0, total)
     return reducer.values(total)[0].numpy()
 

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
-from neurst_like import TrainingError
+from neurst_like import GradAccumModel, TrainingError
 from neurst_like.step.tracing.scope import KeyedScope
 from support import problems
 from support.problems import Problem, assert_close
@@ -77,3 +77,24 @@ def test_tensorflows_own_draws_follow_the_key(draw):
     assert np.array_equal(first, twice(1)[0])
     assert not np.array_equal(first, second)
     assert not np.array_equal(first, twice(2)[0])
+
+
+def test_a_step_that_tensorflows_graph_optimiser_breaks_is_an_error_with_its_cause():
+    """It leaves no results if a branch calls a function that ignores an argument."""
+
+    class Branching(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = layers.Dense(4), layers.Dense(1)
+            self.doubled = tf.function(lambda _, y: y + y)
+
+        def call(self, x):
+            hidden = self.first(x)
+            return self.last(
+                tf.cond(tf.size(x) > 0, lambda: self.doubled(x, hidden), lambda: hidden)
+            )
+
+    model = GradAccumModel(Branching())
+    model.compile("adam", "mse", jit_compile=False)
+    with pytest.raises(TrainingError, match=r"of its own inside a tf\.cond"):
+        model.fit(np.ones((16, 4)), np.ones((16, 1)), 8, verbose=0)

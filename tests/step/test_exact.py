@@ -9,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from neurst_like import TrainingError
-from neurst_like.step.evaluator import Total
-from neurst_like.step.layout import Layout, Segment
+from neurst_like.step.core.layout import Layout, Segment
+from neurst_like.step.core.reducer import Exchange
+from neurst_like.step.evaluator import UnroundedSum
 from neurst_like.step.reducers.exact import ExactSum
 from support import problems
 from support.cases import Records
 from support.groups import groups, outcome
+from support.in_memory import InMemory
 
 LAYOUT = Layout((Segment("gradient", "a", (3,), 0), Segment("gradient", "b", (2,), 1)), tf.float32)
 MICRO_BATCHES = st.lists(
@@ -42,23 +44,19 @@ def test_another_seed_gives_another_hash_even_from_the_same_start():
 
 
 def exact_sum(shares):
-    """Sums each replica's micro-batches as the step does, trying again until the exponents fits."""
-    reducer = ExactSum(LAYOUT, len(shares), 6, use_xla=False)
-    exponents = tf.constant(reducer.initial_exponents())
+    """Sums each replica's micro-batches as the step does, and again if the scales didn't fit."""
+    backend = InMemory(len(shares))
+    reducer = ExactSum(LAYOUT, backend, 6, use_xla=False)
     for _ in range(2):
-        buffers = []
+        partials = [reducer.zero() for _ in shares]
         for replica, share in enumerate(shares):
-            partial = reducer.nothing()
             for values in share:
                 flat = LAYOUT.join([values[:3], values[3:]])
-                partial = reducer.add(partial, reducer.encode(flat, exponents))
-            buffers.append(tf.concat(reducer.seal(partial, replica), 0))
-        total = reducer.unpack(tf.add_n(buffers), exponents)
-        reading = reducer.read(total)
-        if reading.fits:
-            flat = reducer.decode(total).numpy()
-            return np.concatenate([LAYOUT.value(flat, segment) for segment in LAYOUT.segments])
-        exponents = reading.exponents
+                partials[replica] = reducer.add(partials[replica], [flat])
+        total = reducer.reduce(partials, Exchange(backend))[0]
+        if reducer.fits(total):
+            return np.concatenate(reducer.values(total))
+        reducer.adapt(total, True)
     raise AssertionError("The exponents did not settle.")
 
 
@@ -91,8 +89,7 @@ def test_each_tensor_gets_its_own_peak_and_count_wherever_it_lies(sizes, use_xla
     for index, tensor in enumerate(tensors):
         tensor[-1:] = -(2.0**index)
     tensors[1][len(tensors[1]) // 2] = np.nan
-    reducer = ExactSum(layout, 1, 1, use_xla)
-    _, lost, peaks = reducer.encode(layout.join(tensors), tf.constant(reducer.initial_exponents()))
+    _, lost, peaks = ExactSum(layout, InMemory(1), 1, use_xla).add(None, [layout.join(tensors)])
     assert lost.numpy().tolist() == [np.sum(tensor == np.float32(1e-30)) for tensor in tensors]
     expected = [1023 + index if size else 0 for index, size in enumerate(sizes)]
     expected[1] = 2047
@@ -101,7 +98,7 @@ def test_each_tensor_gets_its_own_peak_and_count_wherever_it_lies(sizes, use_xla
 
 @given(st.lists(st.floats(-1e300, 1e300), min_size=1, max_size=8), st.randoms())
 def test_validation_sums_are_never_rounded(values, random):
-    parts, whole = [Total(1), Total(1)], Total(1)
+    parts, whole = [UnroundedSum(1), UnroundedSum(1)], UnroundedSum(1)
     for value in values:
         random.choice(parts).add(np.array([value]))
     for part in parts:

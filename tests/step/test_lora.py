@@ -145,7 +145,6 @@ def test_a_warm_start_takes_an_adapter_only_on_its_own_base(run):
         (lambda: LoRA().apply(keras.Sequential([layers.Dense(1)])), "needs a built model"),
         (lambda: [LoRA().apply(m) for m in [network()] * 2], "query has LoRA already"),
         (lambda: GradAccumModel(network(), lora=8), r"write @LoRA\(\)"),
-        (lambda: GradAccumModel(network(), lora=LoRA(), shard_embeddings=True), "can't go with"),
         (lambda: neurst_like.save_adapter(network(), "unwritten"), "has no adapter"),
     ],
 )

@@ -5,7 +5,7 @@ import keras
 import pytest
 import tensorflow as tf
 
-from neurst_like.step.layout import Segment, in_buckets
+from neurst_like.step.core.layout import Segment, in_buckets
 from support.commands import result, train
 from support.groups import MULTI_PROCESS
 from support.namespaces import network

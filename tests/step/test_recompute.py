@@ -7,8 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 from neurst_like import ConfigError, GradAccumModel, private
-from neurst_like.step.phase import Phase
-from neurst_like.step.tracing.recompute import recomputing
+from neurst_like.step.graphs.recompute import recomputing
 from support.problems import assert_close, integers, random
 
 
@@ -59,15 +58,15 @@ def test_the_backward_pass_reads_only_the_activations_between_segments():
                 activations.append(x)
         return dict(enumerate(tape.gradient(x, weights)))
 
-    def run(phase):
+    def run(function):
         activations.clear()
         arguments = [tf.constant(w) for w in random(16, 3, 3)], [tf.constant(random(2, 3))], None
-        values = tf.function(phase.contribute, autograph=False)(*arguments)
+        values = tf.function(function, autograph=False)(*arguments)
         held = [any("gradient_tape" in op.name for op in x.consumers()) for x in activations]
         return np.array(list(values.values())), sum(held)
 
     activations = []
-    (expected, before), (found, after) = run(plain := Phase(gradients, [])), run(recomputing(plain))
+    (expected, before), (found, after) = run(gradients), run(recomputing(gradients))
     np.testing.assert_array_equal(found, expected)
     assert before == 16
     assert after <= 4 + 3  # The last of four segments, and the three cuts.

@@ -1,7 +1,5 @@
 """A gradient cut into XLA programs, one for each bucket."""
 
-import functools
-
 import keras
 import numpy as np
 import pytest
@@ -12,14 +10,17 @@ from neurst_like import SupervisedTask
 from neurst_like.api.backend import Alone
 from neurst_like.api.observer import Observer
 from neurst_like.data.feed import BatchSpec
-from neurst_like.step import xla
-from neurst_like.step.accumulation import Contribution
-from neurst_like.step.layout import in_buckets
-from neurst_like.step.merging.probe import Judge
-from neurst_like.step.objective.definition import ObjectiveStep
+from neurst_like.step.core.accumulation import Contribution
+from neurst_like.step.core.layout import in_buckets
+from neurst_like.step.core.parameters import Parameters
+from neurst_like.step.graphs import xla
+from neurst_like.step.graphs.stages import staged
+from neurst_like.step.merging.probe import RuleChooser
 from neurst_like.step.objective.forward import Forward
+from neurst_like.step.objective.front_end import ObjectiveStep
 from neurst_like.step.options import StepOptions
-from neurst_like.step.tracing.stages import staged
+from neurst_like.step.reducers.base import FloatSum
+from neurst_like.step.reducers.rows import RowSum
 from support.problems import assert_close, integers, random
 
 
@@ -29,17 +30,21 @@ def traced(middle, length=5):
     front = [ids, layers.Embedding(50, 4), layers.Dense(4, "tanh", use_bias=False)]
     model = keras.Sequential([*front, middle, layers.Dense(4, use_bias=False)])
     batch = integers(50, 3, length).astype(np.int32), random(3, length, 4)
-    task, judge = (
-        SupervisedTask(lambda: model, "mse", batch),
-        Judge(Alone(), StepOptions(), Observer()),
-    )
-    definition = ObjectiveStep(Forward(model, task), keras.optimizers.SGD(), Alone(), StepOptions())
-    definition.rehearse(batch, True, judge)
+    parameters = Parameters(model, Alone(), options := StepOptions())
+    forward = Forward(parameters, SupervisedTask(lambda: model, "mse", batch), None)
+    front_end = ObjectiveStep(forward, keras.optimizers.SGD(), options)
+    front_end.build(batch, True, chooser := RuleChooser(Alone(), options, Observer()))
     spec = BatchSpec(batch, (0, 1))
-    (phase,) = definition.training(spec, batch, judge).phases
-    plan = functools.partial(in_buckets, most_bytes=64, apart=None)
-    contribution = Contribution(phase, spec, plan, lambda *_: True, 3)
-    return contribution, (phase.inputs(Alone(), 0, {}), spec.tensors(batch), np.array([3, 4]))
+    (phase,) = front_end.training(spec, batch, chooser).phases
+
+    def reducers(values):
+        (table,) = (s for s, value in values.items() if isinstance(value, tf.IndexedSlices))
+        first, *others = in_buckets([s for s in values if s != table], tf.float32, 64, None)
+        return [*map(FloatSum, others[::-1]), RowSum(table), FloatSum(first)]
+
+    reader = parameters.reader(phase, spec)
+    sample = reader.inputs(0, {}), spec.tensors(batch), np.array([3, 4])
+    return Contribution(reader, reducers, 3), reader.signature, sample
 
 
 def programs_behind(tensor):
@@ -52,24 +57,24 @@ def programs_behind(tensor):
 
 def test_stages_give_what_one_program_does_for_any_length():
     middle = keras.Sequential([layers.BatchNormalization(), layers.Dropout(0.5)])
-    contribution, sample = traced(middle)
-    chain = staged(contribution.function, contribution.order, sample)
-    whole = xla.compiled(contribution.call, True, contribution.signature)
+    contribution, signature, sample = traced(middle)
+    chain = staged(contribution.function, sample)
+    whole = xla.compiled(contribution.call, True, signature)
     weights, batch, *rest = sample
     for arguments in (sample, (weights, [array[:2, :3] for array in batch], *rest)):
         assert_close(*(tf.nest.flatten(function(*arguments)) for function in (chain, whole)))
 
 
 def test_a_bucket_does_not_wait_for_the_layers_before_it():
-    contribution, sample = traced(layers.Identity())
-    chain = staged(contribution.function, contribution.order, sample)
+    contribution, signature, sample = traced(layers.Identity())
+    chain = staged(contribution.function, sample)
     waits = []
 
     def call(*arguments):
         parts = chain(*arguments)
-        waits.extend(programs_behind(tf.nest.flatten(parts[i])[-1]) for i in contribution.order)
+        waits.extend(programs_behind(tf.nest.flatten(part)[-1]) for part in parts)
 
-    xla.compiled(call, False, contribution.signature).get_concrete_function()
+    xla.compiled(call, False, signature).get_concrete_function()
     assert waits[:3] == [1, 2, 3]
 
 
@@ -77,10 +82,10 @@ def test_an_unseeded_draw_is_the_same_in_the_forward_and_the_backward_stage():
     @tf.function
     def function(x):
         drawn = tf.random.uniform([8])
-        return [x * drawn, x + drawn]
+        return [[x * drawn, x + drawn]]
 
     sample = (tf.ones([8]),)
-    first, second = staged(function.get_concrete_function(*sample), [0, 1], sample)(*sample)
+    ((first, second),) = staged(function.get_concrete_function(*sample), sample)(*sample)
     assert_close([first], [second - 1])
 
 
@@ -103,5 +108,5 @@ def prints(x):
     ids=["a shape that follows the data", "a side effect", "a loop"],
 )
 def test_what_cannot_pass_between_stages_stays_whole(middle):
-    contribution, sample = traced(middle())
-    assert staged(contribution.function, contribution.order, sample) is None
+    contribution, _, sample = traced(middle())
+    assert staged(contribution.function, sample) is None

@@ -220,6 +220,34 @@ class CTC(keras.Model):
         return ops.mean(ops.ctc_loss(y, y_pred, labels, frames))
 
 
+class OwnStep(keras.Model):
+    """The usual hand-written step, for any network."""
+
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    @classmethod
+    def around(cls, make_network):
+        return lambda: cls(make_network())
+
+    def call(self, x):
+        return self.network(x)
+
+    def edited(self, gradients):
+        """The gradients to apply, and more logs."""
+        return gradients, {}
+
+    def train_step(self, data):
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(x, y, self(x, training=True), sample_weight)
+            scaled = self.optimizer.scale_loss(loss)
+        gradients, logs = self.edited(tape.gradient(scaled, self.trainable_weights))
+        self.optimizer.apply(gradients, self.trainable_weights)
+        return {"last_loss": loss, **logs}
+
+
 def compiled(kind, loss="mse", optimizer=lambda: SGD(0.1, momentum=0.5), **options):
     def build():
         model = kind()
@@ -277,11 +305,11 @@ def fit_each(backend, observer, folder):
     shared_job.record(backend, cases, Path(folder))
 
 
-def bare_epoch(build, data, backend, observer=None, jit_compile=False, **options):
+def bare_epoch(build, data, backend, observer=None, jit_compile=False, class_weight=None, **options):
     """The same epoch by our step alone. Returns the learner and the logs."""
     options, observer = StepOptions(**options), observer or Observer()
     with backend.scope():
-        learner = Learner.of_compiled(seeded(build), backend, options, jit_compile)
+        learner = Learner.of_compiled(seeded(build), backend, options, jit_compile, class_weight)
     learner.rehearse(take(data, slice(8)), "train", observer)
     steps = []
     for start in range(0, rows_of(data), 8):

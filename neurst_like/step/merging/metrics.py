@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from neurst_like.errors import ConfigError
-from neurst_like.step.layout import Segment
+from neurst_like.step.core.layout import Segment
+from neurst_like.step.core.merge import Merge
 from neurst_like.step.merging.probe import Finding, Probe
-from neurst_like.step.merging.rules import Merge
 
 _WITHIN = (Merge.SUM, Merge.MEAN, Merge.SCALED_SUM, Merge.MAX, Merge.MIN)
 
@@ -51,9 +51,9 @@ class MetricState:
                 siblings = [k for k, o in zip(self.starts, owners, strict=True) if o == owner]
                 if any(findings[k][0].merge is Merge.MEAN for k in siblings if k in findings):
                     finding = Finding(Merge.MEAN, True)
-            within.append(probe.judge.accept(finding, f"The metric {owner}"))
+            within.append(probe.chooser.accept(finding, f"The metric {owner}"))
             across.append(later)
-        self._use(probe.judge.agreed(within), probe.judge.agreed(across))
+        self._use(probe.chooser.agreed(within), probe.chooser.agreed(across))
 
     def mapping(self, starts: Mapping[Hashable, Any]) -> list[tuple[keras.Variable, tf.Tensor]]:
         """For a scope: each variable at its value in `starts`, or else as it is after a reset."""

@@ -19,7 +19,8 @@ from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch
 from neurst_like.data.batches import rows_of, take
 from neurst_like.errors import ConfigError
-from neurst_like.step.merging.rules import Merge
+from neurst_like.step.core.merge import Merge
+from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.options import StepOptions
 
 MOST_EXAMPLES = 8
@@ -46,12 +47,12 @@ class Probe:
     """
 
     def __init__(
-        self, run: Run, examples: Batch, starts: Arrays, model: keras.Model, judge: "Judge"
+        self, run: Run, examples: Batch, starts: Arrays, model: keras.Model, chooser: "RuleChooser"
     ) -> None:
         self._run = run
         self._examples = examples
         self._starts = starts
-        self.judge = judge
+        self.chooser = chooser
         layers = private.all_layers(model)
         self._has_batch_norm = bool(batch_norm_ids(model))
         is_half = any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers)
@@ -156,7 +157,7 @@ class Probe:
             return bool((unknown | (np.abs(first - second) <= self._tolerance * largest)).all())
 
 
-class Judge:
+class RuleChooser:
     """Turns findings into the rules that every rank uses, and tells the user what has no rule."""
 
     def __init__(self, backend: Backend, options: StepOptions, observer: Observer) -> None:
@@ -214,12 +215,12 @@ def batch_norm_ids(model: keras.Model) -> set[int]:
     return {id(weight) for layer in layers for weight in layer.weights}
 
 
-def lively(variables: Sequence[keras.Variable], backend: Backend) -> list[tf.Tensor]:
+def perturbed(variables: Sequence[keras.Variable], parameters: Parameters) -> list[tf.Tensor]:
     """The values of `variables`, with noise on each weight that starts as a constant.
 
     A kernel of zeros would make a loss zero, and a zero is both a sum and a mean.
     """
-    values = [backend.copies(variable)[0].value() for variable in variables]
+    values = list(map(parameters.value, variables))
     for index, (variable, value) in enumerate(zip(variables, values, strict=True)):
         is_float = variable.trainable and value.dtype.is_floating
         if is_float and tf.reduce_min(value) == tf.reduce_max(value):

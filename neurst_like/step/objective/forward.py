@@ -1,6 +1,6 @@
 """The forward pass of one micro-batch: the model, the loss and the metrics."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.api.task import Objective
+from neurst_like.step.class_weights import ClassWeights
+from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.keras_objective import KerasObjective, Term
 from neurst_like.step.merging.metrics import MetricState
 from neurst_like.step.tracing.scope import KeyedScope
@@ -28,25 +30,15 @@ class Scored(NamedTuple):
 
 
 class Forward:
-    """A model, its objective and its metrics.
-
-    Args:
-        reweigh: Changes the weights of the training loss, given the targets and the prediction.
-
-    Attributes:
-        tables: The weights that are read by rows, under `sparse_updates`.
-    """
+    """A model, its objective and its metrics. `class_weights` apply in training only."""
 
     def __init__(
-        self,
-        model: keras.Model,
-        objective: Objective,
-        reweigh: Callable[[Any, Any, tf.Tensor | None], tf.Tensor] | None = None,
+        self, parameters: Parameters, objective: Objective, class_weights: ClassWeights | None
     ) -> None:
-        self.model = model
+        self.model = parameters.model
+        self.parameters = parameters
         self.objective = objective
-        self.tables: Sequence[keras.Variable] = ()
-        self._reweigh = reweigh
+        self._class_weights = class_weights
         with private.outside_strategy():
             self._own_metrics = list(objective.metrics())
             self._seed = keras.random.SeedGenerator(0)
@@ -60,16 +52,15 @@ class Forward:
 
     @property
     def weights(self) -> list[keras.Variable]:
-        """The model's other weights, whose values `scope` takes."""
-        tables = set(map(id, self.tables))
-        return [weight for weight in self.model.weights if id(weight) not in tables]
+        """The model's weights, whose values `scope` takes. Tables come last."""
+        return sorted(self.model.weights, key=self.parameters.is_table)
 
-    def build(self, batch: Any, scope: Callable[[], Any]) -> None:
-        """Eagerly: builds the weights, in `scope`, and the metrics that wait for shapes."""
+    def build(self, batch: Any) -> None:
+        """Eagerly: builds the weights, and the metrics that wait for shapes."""
         with private.outside_strategy():
             x, y, weight = self.objective.prepare(batch, self._seed, False)
         if not self.model.built or not self.model.weights:
-            with scope():
+            with self.parameters.backend.scope():
                 self.model(x, training=False)
         with private.outside_strategy():
             with keras.StatelessScope():
@@ -87,21 +78,20 @@ class Forward:
         metric_starts: Mapping[Hashable, np.ndarray] | None = None,
     ) -> KeyedScope:
         """A scope in which the weights have `values`, and the metrics have just been reset."""
-        return KeyedScope(self._mapping(values, metric_starts), key, self._spare_seed)
-
-    def _mapping(
-        self, values: Sequence[tf.Tensor], metric_starts: Mapping[Hashable, np.ndarray] | None
-    ) -> list[tuple[keras.Variable, Any]]:
         weights = zip(self.weights, values, strict=True)
-        return [*weights, *self.metric_state.mapping(metric_starts or {})]
+        mapping = [*weights, *self.metric_state.mapping(metric_starts or {})]
+        return KeyedScope(mapping, key, self._spare_seed, self.parameters)
 
     def score(self, scope: KeyedScope, batch: Any, training: bool) -> Scored:
         """Inside `scope`: calls the model, and updates the metrics."""
-        objective = self.objective
+        objective, class_weights = self.objective, self._class_weights if training else None
+        if class_weights and isinstance(objective, KerasObjective):
+            batch, class_weights = class_weights.as_sample_weights(batch), None
         x, y, sample_weight = objective.prepare(batch, self._seed, training)
         prediction = self.model(x, training=training)
-        reweigh = self._reweigh if training else None
-        loss_weight: Any = reweigh(y, prediction, sample_weight) if reweigh else sample_weight
+        loss_weight: Any = sample_weight
+        if class_weights:
+            loss_weight = class_weights(y, prediction, sample_weight)
         terms = []
         if isinstance(objective, KerasObjective):
             weight = objective.examples(loss_weight)

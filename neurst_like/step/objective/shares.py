@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from neurst_like.step.layout import LOSS, WEIGHT, Segment
-from neurst_like.step.merging.rules import Merge
+from neurst_like.step.core.layout import LOSS, WEIGHT, Segment
+from neurst_like.step.core.merge import Merge
+from neurst_like.step.core.phase import Values
 from neurst_like.step.objective.forward import Scored
-from neurst_like.step.phase import Values
 
 
 class Shares:

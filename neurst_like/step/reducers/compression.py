@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from neurst_like.api.backend import Backend
 from neurst_like.errors import require_positive
+from neurst_like.step.core.layout import Layout, Segment
+from neurst_like.step.core.reducer import Exchange, Partial, Total, all_finite
 from neurst_like.step.hooks import StepHook, load, per_device
-from neurst_like.step.layout import Layout, Segment
-from neurst_like.step.reducers.base import Exchange, FloatSum, Partial, Reading, Total, all_finite
+from neurst_like.step.reducers.base import FloatSum
 
 _BLOCK = 256
 _LANE = 1 << 16
@@ -147,16 +148,16 @@ class _LowRankSum(FloatSum):
         own_rights = exchange.each(right, matrices, lefts)
         return list(zip(lefts, exchange.sum(own_rights), own_rights, owed, strict=True))
 
-    def read(self, total: Total) -> Reading:
-        return Reading(all_finite(total[1]))
+    def is_finite(self, total: Total) -> tf.Tensor:
+        return all_finite(total[1])
 
-    def decode(self, buffer: Total) -> tf.Tensor:
-        return self._product(buffer[0], buffer[1])
+    def decode(self, total: Total) -> tf.Tensor:
+        return self._product(total[0], total[1])
 
-    def commit(self, replica: int, total: Total) -> None:
+    def commit(self, local: int, total: Total) -> None:
         lefts, right, own_right, owed = total
-        self._right[replica].assign(right)
-        self._error[replica].assign(owed - self._product(lefts, own_right))
+        self._right[local].assign(right)
+        self._error[local].assign(owed - self._product(lefts, own_right))
 
     def state(self) -> dict[str, np.ndarray]:
         error = self._backend.sum_each([error.value() for error in self._error])[0]

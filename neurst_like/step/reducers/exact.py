@@ -1,17 +1,21 @@
 """Exact mode: micro-batches are added as integers, whose sum has no order."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from neurst_like.step import xla
-from neurst_like.step.layout import ALIGNMENT, Layout
-from neurst_like.step.reducers.base import BucketSum, Partial, Reading
+from neurst_like.api.backend import Backend
+from neurst_like.step.core.layout import ALIGNMENT, Layout
+from neurst_like.step.core.reducer import AdaptiveReducer, BucketSum, Exchange, Partial
+from neurst_like.step.graphs import xla
+from neurst_like.step.hooks import per_device
 
 _BIAS = 1023
 _NOT_FINITE = 2047
 _MARGIN_BITS = 12
+_NOTABLE_SHARE = 0.01
 _NAN = np.float64("nan")
 
 
@@ -20,12 +24,13 @@ class _Total(NamedTuple):
 
     floats: tf.Tensor
     flags: tf.Tensor
-    reading: Reading
+    is_finite: tf.Tensor
+    fits: tf.Tensor
+    next_exponents: tf.Tensor
     rounded_to_zero: tf.Tensor
-    not_finite: tf.Tensor
 
 
-class ExactSum(BucketSum):
+class ExactSum(BucketSum, AdaptiveReducer):
     """Adds int64, on a fixed-point scale of its own for each segment.
 
     A segment's *peak* is the binary exponent of its largest value in any micro-batch. The last
@@ -35,42 +40,51 @@ class ExactSum(BucketSum):
     micro-batch, so neither does any of this.
 
     Exponents are biased as in float64: 0 means all zero, and 2047 a NaN or an infinity.
+
+    Attributes:
+        exponents: Each segment's peak at the last step.
+        rounded_to_zero: For each segment, how many values were too small for its scale.
     """
 
     def __init__(
-        self, layout: Layout, replicas: int, most_micro_batches: int, use_xla: bool
+        self, layout: Layout, backend: Backend, most_micro_batches: int, use_xla: bool
     ) -> None:
         super().__init__(layout)
-        self._replicas = replicas
+        self._replicas = backend.size
         self._count = len(layout.segments)
         # A value under 2 ** (peak + 1), times the count of micro-batches, must stay in 63 bits.
         self._peak_bit = 61 - (most_micro_batches - 1).bit_length() - _MARGIN_BITS
         self._encode = xla.compiled(self._to_integers, True) if use_xla else self._to_integers
         self._unpack = xla.compiled(self._from_integers, True) if use_xla else self._from_integers
+        (self.exponents,) = per_device(backend.devices[:1], np.full(self._count, _BIAS, np.int64))
+        (self.rounded_to_zero,) = per_device(backend.devices[:1], np.zeros(self._count, np.int64))
 
-    def initial_exponents(self) -> np.ndarray:
-        return np.full(self._count, _BIAS, np.int64)
-
-    def nothing(self) -> Partial:
+    def zero(self) -> Partial:
         return tuple(tf.zeros([n], tf.int64) for n in (self.layout.size, self._count, self._count))
 
-    def encode(self, flat: tf.Tensor, exponents: tf.Tensor) -> Partial:
-        return self._encode(flat, exponents)
+    def add(self, partial: Partial | None, parts: list[Any]) -> Partial:
+        """A sum is the integers, the counts of values that became zero, and the peaks."""
+        integers, lost, peaks = self._encode(parts[0], self.exponents.value())
+        if partial is None:
+            return integers, lost, peaks
+        return partial[0] + integers, partial[1] + lost, tf.maximum(partial[2], peaks)
 
-    def add(self, left: Partial, right: Partial) -> Partial:
-        return left[0] + right[0], left[1] + right[1], tf.maximum(left[2], right[2])
+    def reduce(
+        self, partials: Sequence[Partial], exchange: Exchange, flags: tf.Tensor | None = None
+    ) -> Sequence[_Total]:
+        def buffer(local: int, partial: Partial) -> tf.Tensor:
+            # BytePS has no maximum, so each replica's peaks travel in a slot of their own.
+            replica = exchange.backend.local_replicas[local]
+            others = (replica, self._replicas - 1 - replica)
+            before, after = (tf.zeros([slots * self._count], tf.int64) for slots in others)
+            last = [] if flags is None else [tf.cast(flags, tf.int64)]
+            return tf.concat([partial[0], partial[1], before, partial[2], after, *last], 0)
 
-    def seal(self, partial: Partial, replica: int) -> list[tf.Tensor]:
-        # BytePS has no maximum, so each replica's peaks travel in a slot of their own.
-        others = (replica, self._replicas - 1 - replica)
-        before, after = (tf.zeros([slots * self._count], tf.int64) for slots in others)
-        return [partial[0], partial[1], before, partial[2], after]
+        sums, exponents = exchange.sum(exchange.each(buffer, partials)), self.exponents.value()
+        return exchange.each(lambda _, total: self._unpack(total, exponents), sums)
 
-    def unpack(self, buffer: tf.Tensor, exponents: tf.Tensor) -> _Total:
-        return self._unpack(buffer, exponents)
-
-    def read(self, total: _Total) -> Reading:
-        return total.reading
+    def is_finite(self, total: _Total) -> tf.Tensor:
+        return total.is_finite
 
     def decode(self, total: _Total) -> tf.Tensor:
         return total.floats
@@ -78,11 +92,17 @@ class ExactSum(BucketSum):
     def flags(self, total: _Total) -> tf.Tensor:
         return total.flags
 
-    def rounded_to_zero(self, total: _Total) -> tf.Tensor:
-        return total.rounded_to_zero
+    def fits(self, total: _Total) -> tf.Tensor:
+        return total.fits
 
-    def not_finite(self, total: _Total) -> tf.Tensor:
-        return total.not_finite
+    def adapt(self, total: _Total, wanted: tf.Tensor | bool) -> None:
+        exponents = tf.where(wanted, total.next_exponents, self.exponents)
+        self.exponents.assign(exponents, read_value=False)
+
+    def commit(self, local: int, total: _Total) -> None:
+        if local == 0:
+            self.exponents.assign(total.next_exponents, read_value=False)
+            self.rounded_to_zero.assign_add(total.rounded_to_zero, read_value=False)
 
     def _to_integers(self, flat: tf.Tensor, exponents: tf.Tensor) -> Partial:
         scales = _powers_of_two(self._shifts(exponents))
@@ -121,9 +141,10 @@ class ExactSum(BucketSum):
         return _Total(
             floats=tf.cast(self._scaled(buffer[:lost], scales), self.layout.dtype),
             flags=buffer[flags:],
-            reading=Reading(~tf.reduce_any(at_fault), fits, moved),
+            is_finite=~tf.reduce_any(at_fault),
+            fits=fits,
+            next_exponents=moved,
             rounded_to_zero=buffer[lost:slots],
-            not_finite=not_finite,
         )
 
     def _scaled(self, flat: tf.Tensor, scales: tf.Tensor) -> tf.Tensor:
@@ -133,6 +154,43 @@ class ExactSum(BucketSum):
 
     def _shifts(self, exponents: tf.Tensor) -> tf.Tensor:
         return tf.clip_by_value(self._peak_bit + _BIAS - exponents, 1 - _BIAS, _BIAS - 1)
+
+
+class Scales:
+    """The state of all of a step's `sums`, end to end, as checkpoints hold it. Else it is empty."""
+
+    def __init__(self, sums: Sequence[ExactSum]) -> None:
+        self._sums = sums
+        self._segments = [segment for each in sums for segment in each.segments]
+
+    def exponents(self) -> tf.Tensor:
+        return tf.concat([tf.zeros([0], tf.int64), *(each.exponents for each in self._sums)], 0)
+
+    def restore(self, exponents: np.ndarray) -> None:
+        """Does nothing if exact mode has been switched since they were saved."""
+        for each in self._sums if len(exponents) == len(self._segments) else ():
+            own, exponents = np.split(exponents, [len(each.segments)])
+            each.exponents.assign(own)
+
+    def rounded_to_zero(self) -> np.ndarray:
+        counts = [each.rounded_to_zero.numpy() for each in self._sums]
+        return np.concatenate([np.zeros(0, np.int64), *counts])
+
+    def reset_counts(self) -> None:
+        for each in self._sums:
+            each.rounded_to_zero.assign(np.zeros(len(each.segments), np.int64))
+
+    def warning(self, micro_batches: int) -> str | None:
+        """What to tell the user, if that many micro-batches have lost much of some tensor."""
+        added = np.array([segment.size for segment in self._segments]) * micro_batches
+        shares = self.rounded_to_zero() / np.maximum(added, 1)
+        if shares.max(initial=0) <= _NOTABLE_SHARE:
+            return None
+        return (
+            f"Exact mode added {shares.max():.0%} of the values in "
+            f"{self._segments[int(shares.argmax())].label} as zero: they are over ten orders of "
+            "magnitude below that tensor's largest. If they matter, rescale inputs."
+        )
 
 
 def _powers_of_two(exponents: tf.Tensor) -> tf.Tensor:

@@ -1,12 +1,15 @@
 """Maxima and minima, which no sum can carry."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from neurst_like.step.layout import Layout
-from neurst_like.step.merging.rules import Merge
-from neurst_like.step.reducers.base import GatheredRows, Partial, Reading, Total
+from neurst_like.step.core.layout import Layout
+from neurst_like.step.core.merge import Merge
+from neurst_like.step.core.phase import Values
+from neurst_like.step.core.reducer import Exchange, Partial, Total
+from neurst_like.step.reducers.base import GatheredRows
 
 
 class Extremes(GatheredRows):
@@ -17,25 +20,26 @@ class Extremes(GatheredRows):
         self.segments = layout.segments
         self._layout = layout
 
-    def encode(self, part: tf.Tensor, exponents: tf.Tensor) -> Partial:
-        return (part[tf.newaxis],)
+    def pack(self, values: Values) -> list[Any]:
+        return [self._layout.join([values[segment] for segment in self.segments])[tf.newaxis]]
 
-    def read(self, total: Total) -> Reading:
-        return Reading(tf.constant(True))
+    def reduce(self, partials: Sequence[Partial], exchange: Exchange) -> Sequence[Total]:
+        return exchange.each(self._picked, self.gathered(partials, exchange))
 
-    def fixed(self, total: Total) -> Total:
+    def is_finite(self, total: Total) -> tf.Tensor:
+        return tf.constant(True)
+
+    def values(self, total: Total) -> list[tf.Tensor]:
+        return list(total)
+
+    def _picked(self, _: int, vectors: tf.Tensor) -> list[tf.Tensor]:
         picked = []
         for segment, start in zip(self.segments, self._layout.starts, strict=False):
-            rows = total[0][:, start : start + segment.size]
-            if segment.merge is Merge.ARGMAX:
+            rows = vectors[:, start : start + segment.size]
+            if segment.merge is Merge.ARGMAX:  # With one more row, since a step may have no data.
+                rows = tf.concat([rows, tf.fill([1, segment.size], rows.dtype.min)], 0)
                 best = tf.gather(rows, tf.argmax(rows[:, 0]))
             else:
                 best = (tf.reduce_max if segment.merge is Merge.MAX else tf.reduce_min)(rows, 0)
             picked.append(tf.reshape(best, segment.shape))
         return picked
-
-    def values(self, total: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return list(total)
-
-    def not_finite(self, total: Total) -> tf.Tensor:
-        return tf.zeros([len(self.segments)], tf.bool)

@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from neurst_like.api.backend import Backend
 from neurst_like.errors import ConfigError, require_positive
+from neurst_like.step.core.layout import Layout, Segment, sum_dtype
+from neurst_like.step.core.reducer import Exchange, Partial, Total, all_finite
 from neurst_like.step.hooks import StepHook
-from neurst_like.step.layout import Layout, Segment, sum_dtype
-from neurst_like.step.reducers.base import Exchange, FloatSum, Partial, Reading, Total, all_finite
+from neurst_like.step.reducers.base import FloatSum
 from neurst_like.step.reducers.compression import Compression
 from neurst_like.step.reducers.outer import OuterOptimizer
 from neurst_like.step.reducers.streaming import StreamedRounds
@@ -65,7 +66,7 @@ class LocalSteps(Compression):
 class _KeptSum(FloatSum):
     """Each replica keeps its own mean. All still learn if any replica's is not finite."""
 
-    is_mean = True
+    is_merged = True
 
     def reduce(
         self, partials: Sequence[Partial], exchange: Exchange, flags: tf.Tensor | None = None
@@ -74,17 +75,14 @@ class _KeptSum(FloatSum):
             return partial[0] * tf.math.reciprocal_no_nan(exchange.local_weight(local))
 
         means = exchange.each(mean, partials)
-        checks = exchange.sum(exchange.each(lambda _, flat: self.sum_of_each(flat), means))
-        return list(zip(means, checks, strict=True))
+        checks = exchange.each(lambda _, flat: tf.reduce_sum(flat, keepdims=True), means)
+        return list(zip(means, exchange.sum(checks), strict=True))
 
-    def read(self, total: Total) -> Reading:
-        return Reading(all_finite(total[1]))
+    def is_finite(self, total: Total) -> tf.Tensor:
+        return all_finite(total[1])
 
-    def decode(self, buffer: Total) -> tf.Tensor:
-        return buffer[0]
-
-    def not_finite(self, total: Total) -> tf.Tensor:
-        return ~tf.math.is_finite(total[1])
+    def decode(self, total: Total) -> tf.Tensor:
+        return total[0]
 
 
 class _Rounds(StepHook):
@@ -138,7 +136,7 @@ class _Rounds(StepHook):
             pairs = zip(self._agreed, self._copies, strict=True)
             return self._layout.join([agreed.value - copies[local] for agreed, copies in pairs])
 
-        exchange = Exchange(self._backend, tf.ones)
+        exchange = Exchange(self._backend)
         mean = exchange.sum(exchange.each(change))[0] / self._backend.size
         self._outer.apply(self._layout.split(mean))
         for agreed, copies in zip(self._agreed, self._copies, strict=True):

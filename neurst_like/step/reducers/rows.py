@@ -1,11 +1,15 @@
 """Sends an embedding's gradient as the rows that the step used."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from neurst_like.step.layout import Segment
-from neurst_like.step.reducers.base import GatheredRows, Partial, Reading, Total, all_finite
+from neurst_like.step.core.layout import Segment
+from neurst_like.step.core.phase import Values
+from neurst_like.step.core.reducer import Exchange, Partial, Total, all_finite
+from neurst_like.step.reducers.base import GatheredRows
 
 _FIXED_COST = 1 << 15
 """What a gather costs however few rows it has, counted in values of an all-reduce."""
@@ -27,28 +31,34 @@ class RowSum(GatheredRows):
         super().__init__(self._width + 1, tf.float32)
         self.segments = (table,)
 
-    def encode(self, part: Partial, exponents: tf.Tensor) -> Partial:
-        ids, rows = part  # A gather keeps bits, so each id can travel as one more float.
-        return (tf.concat([rows, tf.bitcast(ids, tf.float32)[:, tf.newaxis]], 1),)
+    def pack(self, values: Values) -> list[Any]:
+        slices = values[self.segments[0]]
+        return [(tf.cast(slices.indices, tf.int32), tf.reshape(slices.values, [-1, self._width]))]
 
-    def read(self, total: Total) -> Reading:
-        checked = self.segments[0].must_be_finite
-        return Reading(all_finite(total[0][:, :-1]) if checked else tf.constant(True))
+    def add(self, partial: Partial | None, parts: list[Any]) -> Partial:
+        ids, rows = parts[0]  # A gather keeps bits, so each id can travel as one more float.
+        ids = tf.bitcast(ids, tf.float32)[:, tf.newaxis]
+        return super().add(partial, [tf.concat([rows, ids], 1)])
 
-    def fixed(self, total: Total) -> Total:
+    def reduce(self, partials: Sequence[Partial], exchange: Exchange) -> Sequence[Total]:
+        """A total is the rows, and the whole gradient, whose shape suits XLA."""
+        gathered = self.gathered(partials, exchange)
+        return exchange.each(lambda _, rows: (rows[:, :-1], self._whole(rows)), gathered)
+
+    def is_finite(self, total: Total) -> tf.Tensor:
+        return all_finite(total[0]) if self.segments[0].must_be_finite else tf.constant(True)
+
+    def values(self, total: Total) -> list[tf.Tensor]:
+        return [total[1]]
+
+    def _whole(self, gathered: tf.Tensor) -> tf.Tensor:
         (table,) = self.segments
         # A GPU adds repeated rows in any order, so its replicas would round apart. The host adds
         # them in turn. The device then makes the table by a gather, since under op determinism
         # TensorFlow would do a scatter on the host, and copy the whole table over.
         with tf.device("CPU:0"):
-            ids, places = tf.unique(tf.bitcast(total[0][:, -1], tf.int32))
+            ids, places = tf.unique(tf.bitcast(gathered[:, -1], tf.int32))
             count = tf.size(ids) + 1  # Row 0 stays zero, for the ids that the step didn't use.
-            rows = tf.math.unsorted_segment_sum(total[0][:, :-1], places + 1, count)
+            rows = tf.math.unsorted_segment_sum(gathered[:, :-1], places + 1, count)
             row_of_id = tf.scatter_nd(ids[:, tf.newaxis], tf.range(1, count), table.shape[:1])
         return tf.reshape(tf.gather(rows, row_of_id), table.shape)
-
-    def values(self, total: Total) -> list[tf.Tensor]:
-        return [total]
-
-    def not_finite(self, total: Total) -> tf.Tensor:
-        return ~all_finite(total[0][:, :-1])[tf.newaxis]

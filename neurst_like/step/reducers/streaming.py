@@ -15,9 +15,9 @@ import tensorflow as tf
 
 from neurst_like.api.backend import Backend
 from neurst_like.collectives.transport import padded
+from neurst_like.step.core.layout import sum_dtype
+from neurst_like.step.core.reducer import Exchange
 from neurst_like.step.hooks import StepHook, per_device
-from neurst_like.step.layout import sum_dtype
-from neurst_like.step.reducers.base import Exchange
 from neurst_like.step.reducers.outer import OuterOptimizer
 
 
@@ -41,7 +41,7 @@ class _Part:
         backend: Backend,
     ) -> None:
         self._spans = _spans(trained, backend, range(index * length, (index + 1) * length))
-        self._exchange = Exchange(backend, tf.ones)
+        self._exchange = Exchange(backend)
         self._agreed = keras.Variable(np.zeros(length), dtype=sum_dtype(trained).name)
         self.outer = OuterOptimizer(optimizer, [self._agreed], f"outer/part{index}")
         self.note = tf.function(self._note, autograph=False)
@@ -91,7 +91,7 @@ class StreamedRounds(StepHook):
         backend: Backend,
     ) -> None:
         self._period = period
-        self._exchange = Exchange(backend, tf.ones)
+        self._exchange = Exchange(backend)
         length = -(-sum(weight.shape.num_elements() for weight in trained) // count)
         zeros = np.zeros(length, sum_dtype(trained).name)
         self._parts = {  # By the step of the period at which each is sent.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -72,13 +72,10 @@ class Sharding:
                 self._lend(local)
 
     @contextlib.contextmanager
-    def on_replica(
-        self, local: int, directions: Mapping[int, tf.Tensor] | None = None
-    ) -> Iterator[None]:
+    def on_replica(self, local: int) -> Iterator[None]:
         """In the block, the optimizer updates only what one local replica owns.
 
-        A weight's gradient may be the whole one, or the replica's share from a reduce-scatter. If
-        the weight's id is in `directions`, the gradient is given as its norm: see `scatter.py`.
+        A weight's gradient may be the whole one, or the replica's share from a reduce-scatter.
         """
         replica = self._backend.local_replicas[local]
 
@@ -89,8 +86,6 @@ class Sharding:
             if not self.is_split(weight):
                 return gradient
             rows = self.owners[id(weight)][replica]
-            if directions and id(weight) in directions:
-                gradient = gradient * tf.cast(directions[id(weight)], gradient.dtype)
             is_whole = gradient.shape == weight.shape
             return _gradient_rows(gradient, rows) if is_whole else gradient[: len(rows)]
 
@@ -190,13 +185,6 @@ class Sharding:
 
 def sharding_of(optimizer: keras.Optimizer | None) -> Sharding | None:
     return getattr(optimizer, _ATTRIBUTE, None)
-
-
-def on_replica(
-    sharding: Sharding | None, local: int, directions: Mapping[int, tf.Tensor] | None = None
-) -> contextlib.AbstractContextManager[None]:
-    """`Sharding.on_replica`, or nothing for an optimizer that is not sharded."""
-    return sharding.on_replica(local, directions) if sharding else contextlib.nullcontext()
 
 
 def _can_be_owned(weight: keras.Variable) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from neurst_like.step.layout import ALIGNMENT
+from neurst_like.step.core.layout import ALIGNMENT
 from neurst_like.step.sharding.rows import matrix_shape
 
 Owners = tuple[range, ...]

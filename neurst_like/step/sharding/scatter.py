@@ -1,32 +1,17 @@
-"""The reduce-scatter of gradients: each replica gets the sum of only the rows that it owns.
-
-Clipping by norm needs more than those rows. So the optimizer is then given each such gradient as a
-scalar, its norm, which every kind of norm clipping scales just as it would the gradient. The rows
-come back in as a *direction*, the gradient over its norm, when the update is made.
-"""
+"""The reduce-scatter of gradients: each replica gets the sum of only the rows that it owns."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import keras
+import numpy as np
 import tensorflow as tf
 
-from neurst_like import private
-from neurst_like.step import xla
-from neurst_like.step.layout import Layout, Segment, in_buckets
-from neurst_like.step.merging.rules import Merge
-from neurst_like.step.options import StepOptions
-from neurst_like.step.reducers.base import (
-    Exchange,
-    FloatSum,
-    Partial,
-    Reading,
-    Reducer,
-    Total,
-    all_finite,
-)
-from neurst_like.step.sharding.optimizer import Sharding
+from neurst_like.step.core.clipping import squares_of
+from neurst_like.step.core.layout import Layout, Segment, in_buckets
+from neurst_like.step.core.phase import PartialGradient, Values
+from neurst_like.step.core.reducer import Exchange, Partial, Reducer, all_finite
+from neurst_like.step.graphs import xla
 from neurst_like.step.sharding.rows import matrix_shape
 
 
@@ -34,150 +19,99 @@ class Scattered(NamedTuple):
     """How a gradient is scattered: the `rows` for each replica, and whether its norm is needed."""
 
     rows: int
-    by_norm: bool
+    needs_norm: bool
 
 
-def scattered(
-    sharding: Sharding, weights: Sequence[keras.Variable], options: StepOptions
-) -> dict[int, Scattered]:
-    """By their places in `weights`, those whose whole gradient no replica needs.
-
-    The others' are all-reduced as usual. In exact mode that is all of them, so that their norms
-    are added up in the same order as without sharding.
-    """
-    if options.exact or options.compression:
-        return {}
-    found = {}
-    for index, weight in enumerate(weights):
-        if sharding.is_split(weight) and weight.regularizer is None:
-            updater = private.optimizer_for(sharding.optimizer, weight)
-            by_norm = bool(options.clip_norm or updater.clipnorm or updater.global_clipnorm)
-            if not (by_norm and (options.clip_value or updater.clipvalue)):
-                found[index] = Scattered(len(sharding.owners[id(weight)][0]), by_norm)
-    return found
-
-
-@dataclasses.dataclass(frozen=True)
-class ByOwner(Layout):
-    """A bucket that has replica 0's rows of every segment, then replica 1's, and so on.
-
-    Attributes:
-        shares: The layout of one replica's part. The last replicas' may end in rows of zeros.
-        by_norm: For each segment, whether it is to be given as a norm and a direction.
-    """
-
-    shares: Layout
-    replicas: int
-    by_norm: tuple[bool, ...]
-
-    @property
-    def size(self) -> int:
-        return self.shares.size * self.replicas
-
-    def join(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-        columns = []
-        for share, tensor in zip(self.shares.segments, tensors, strict=True):
-            flat = tf.reshape(tf.cast(tensor, self.dtype), [-1])
-            if padding := share.size * self.replicas - tensor.shape.num_elements():
-                flat = tf.concat([flat, tf.zeros([padding], self.dtype)], 0)
-            columns.append(tf.reshape(flat, [self.replicas, share.size]))
-        return tf.reshape(tf.concat(columns, 1) if len(columns) > 1 else columns[0], [self.size])
-
-
-def with_own_buckets(
-    plan: Callable[[Sequence[Segment], tf.DType], list[Layout]],
-    chosen: Mapping[int, Scattered],
-    most_bytes: float,
-    replicas: int,
-    segments: Sequence[Segment],
-    dtype: tf.DType,
-) -> list[Layout]:
-    """`plan`'s buckets, and after them some for the gradients that are `chosen`."""
-    ours = [s for s in segments if s.kind == "gradient" and s.index in chosen]
-    buckets = plan([s for s in segments if s.kind != "gradient" or s.index not in chosen], dtype)
-    for bucket in in_buckets(ours, dtype, most_bytes, lambda _: True, grows=False)[1:]:
-        shares = tuple(
-            dataclasses.replace(s, shape=(chosen[s.index].rows, matrix_shape(s.shape)[1]))
-            for s in bucket.segments
-        )
-        by_norm = tuple(chosen[segment.index].by_norm for segment in bucket.segments)
-        buckets.append(ByOwner(bucket.segments, dtype, Layout(shares, dtype), replicas, by_norm))
-    return buckets
-
-
-class _Share(NamedTuple):
-    """One replica's part of a summed bucket, and what all replicas learn of each whole segment.
+class _Total(NamedTuple):
+    """One replica's share of each bucket, and what all replicas learn of each whole segment.
 
     Attributes:
         measures: The sum of the squares where a norm is needed, and else the plain sum, which is
             cheaper and shows a NaN or an infinity just as well.
     """
 
-    values: tf.Tensor
+    shares: Sequence[tf.Tensor]
     measures: tf.Tensor
 
 
-class ScatteredSum(FloatSum):
-    """`reduce` gives each replica its share. `with_measures` then completes the totals."""
+class ScatteredSum(Reducer):
+    """Each bucket has replica 0's rows of every segment, then replica 1's, and so on.
 
-    layout: ByOwner
+    The last replicas' shares may end in rows of zeros. One small sum then measures all segments.
+    """
 
-    def __init__(self, layout: ByOwner, use_xla: bool) -> None:
-        super().__init__(layout)
-        pairs = list(zip(layout.shares.segments, layout.by_norm, strict=True))
-        self.segments = [
-            *(dataclasses.replace(s, shape=()) if by_norm else s for s, by_norm in pairs),
-            *(dataclasses.replace(s, kind="direction", merge=Merge.SUM) for s, n in pairs if n),
+    def __init__(
+        self,
+        gradients: Mapping[Segment, Scattered],
+        dtype: tf.DType,
+        most_bytes: float,
+        replicas: int,
+        use_xla: bool,
+    ) -> None:
+        def share(segment: Segment) -> Segment:
+            shape = gradients[segment].rows, matrix_shape(segment.shape)[1]
+            return dataclasses.replace(segment, shape=shape)
+
+        # As the backward pass makes them, and without the bucket that would have the loss.
+        self._buckets = in_buckets(list(gradients), dtype, most_bytes, lambda _: True, False)[:0:-1]
+        self._shares = [Layout(tuple(map(share, b.segments)), dtype) for b in self._buckets]
+        self.segments = [segment for bucket in self._buckets for segment in bucket.segments]
+        self._needs_norm = [gradients[segment].needs_norm for segment in self.segments]
+        self._replicas = replicas
+        self._measure = xla.compiled(self._measures, use_xla and any(self._needs_norm))
+
+    def pack(self, values: Values) -> list[Any]:
+        pairs = zip(self._buckets, self._shares, strict=True)
+        return [self._by_owner([values[s] for s in b.segments], share) for b, share in pairs]
+
+    def zero(self) -> Partial:
+        return tuple(tf.zeros([share.size * self._replicas], share.dtype) for share in self._shares)
+
+    def add(self, partial: Partial | None, parts: list[Any]) -> Partial:
+        return tuple(parts if partial is None else map(tf.add, partial, parts))
+
+    def reduce(self, partials: Sequence[Partial], exchange: Exchange) -> Sequence[_Total]:
+        by_bucket = [_reduce_scatter(flats, exchange) for flats in zip(*partials, strict=True)]
+        shares = list(zip(*by_bucket, strict=True))
+        measures = exchange.sum(exchange.each(lambda _, own: self._measure(own), shares))
+        return list(map(_Total, shares, measures))
+
+    def is_finite(self, total: _Total) -> tf.Tensor:
+        checked = np.flatnonzero([segment.must_be_finite for segment in self.segments])
+        return all_finite(tf.gather(total.measures, checked))
+
+    def values(self, total: _Total) -> list[PartialGradient]:
+        pairs = zip(self._shares, total.shares, strict=True)
+        shares = [values for layout, flat in pairs for values in layout.split(flat)]
+        each = zip(shares, tf.unstack(total.measures, len(shares)), self._needs_norm, strict=True)
+        return [
+            PartialGradient(share, None, measure if by_norm else None, tf.math.is_finite(measure))
+            for share, measure, by_norm in each
         ]
-        self.measure = xla.compiled(self._measure, use_xla and any(layout.by_norm))
 
-    def reduce(
-        self, partials: Sequence[Partial], exchange: Exchange, flags: tf.Tensor | None = None
-    ) -> Sequence[Total]:
-        backend, length = exchange.backend, self.layout.shares.size
-        if backend.topology.processes > 1:
-            return [tf.ensure_shape(backend.transport.reduce_scatter(partials[0][0]), [length])]
-        dealt = exchange.each(lambda _, partial: tf.split(partial[0], backend.size), partials)
-        return exchange.each(lambda local: tf.add_n([shares[local] for shares in dealt]))
+    def _by_owner(self, tensors: Sequence[tf.Tensor], shares: Layout) -> tf.Tensor:
+        columns = []
+        for share, tensor in zip(shares.segments, tensors, strict=True):
+            flat = tf.reshape(tf.cast(tensor, shares.dtype), [-1])
+            if padding := share.size * self._replicas - tensor.shape.num_elements():
+                flat = tf.concat([flat, tf.zeros([padding], shares.dtype)], 0)
+            columns.append(tf.reshape(flat, [self._replicas, share.size]))
+        joined = tf.concat(columns, 1) if len(columns) > 1 else columns[0]
+        return tf.reshape(joined, [shares.size * self._replicas])
 
-    def read(self, total: Total) -> Reading:
-        return Reading(all_finite(total.measures))
-
-    def values(self, total: Total) -> list[tf.Tensor]:
-        gradients, directions = [], []
-        for index, share in enumerate(self.layout.shares.split(total.values)):
-            if self.layout.by_norm[index]:
-                gradients.append(tf.cast(tf.sqrt(total.measures[index]), share.dtype))
-                directions.append(share / tf.where(gradients[-1] > 0, gradients[-1], 1))
-            else:
-                gradients.append(share)
-        return [*gradients, *directions]
-
-    def not_finite(self, total: Total) -> tf.Tensor:
-        directions = tf.zeros([sum(self.layout.by_norm)], tf.bool)
-        return tf.concat([~tf.math.is_finite(total.measures), directions], 0)
-
-    def _measure(self, values: tf.Tensor) -> tf.Tensor:
+    def _measures(self, shares: Sequence[tf.Tensor]) -> tf.Tensor:
         def one(piece: tf.Tensor, by_norm: bool) -> tf.Tensor:
-            if by_norm:  # The squares of the gradients that most need clipping overflow float32.
-                return tf.reduce_sum(tf.square(tf.cast(piece, tf.float64)))
-            return tf.cast(tf.reduce_sum(piece), tf.float64)
+            return tf.cast(tf.reduce_sum(squares_of(piece) if by_norm else piece), tf.float64)
 
-        return tf.stack(list(map(one, self.layout.shares.pieces(values), self.layout.by_norm)))
+        pairs = zip(self._shares, shares, strict=True)
+        pieces = [piece for layout, flat in pairs for piece in layout.pieces(flat)]
+        return tf.stack(list(map(one, pieces, self._needs_norm)))
 
 
-def with_measures(
-    reducers: Sequence[Reducer], totals: Sequence[Sequence[Total]], exchange: Exchange
-) -> list[Sequence[Total]]:
-    """A collective, if any of `reducers` scatters: one small sum measures all their segments."""
-    ours = {i: reducer for i, reducer in enumerate(reducers) if isinstance(reducer, ScatteredSum)}
-    found = list(totals)
-    if ours:
-        own = exchange.each(
-            lambda local: tf.concat([r.measure(totals[i][local]) for i, r in ours.items()], 0)
-        )
-        counts = [len(reducer.layout.segments) for reducer in ours.values()]
-        sums = exchange.each(lambda _, whole: tf.split(whole, counts), exchange.sum(own))
-        for place, index in enumerate(ours):
-            found[index] = [_Share(v, s[place]) for v, s in zip(totals[index], sums, strict=True)]
-    return found
+def _reduce_scatter(flats: Sequence[tf.Tensor], exchange: Exchange) -> Sequence[tf.Tensor]:
+    backend = exchange.backend
+    if backend.topology.processes > 1:
+        share = backend.transport.reduce_scatter(flats[0])
+        return [tf.ensure_shape(share, [flats[0].shape[0] // backend.size])]
+    dealt = exchange.each(lambda _, flat: tf.split(flat, backend.size), flats)
+    return exchange.each(lambda local: tf.add_n([shares[local] for shares in dealt]))

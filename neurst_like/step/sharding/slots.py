@@ -15,7 +15,7 @@ import tensorflow as tf
 from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.errors import ConfigError
-from neurst_like.step import xla
+from neurst_like.step.graphs import xla
 from neurst_like.step.sharding import shards
 from neurst_like.step.sharding.plan import Owners, is_split
 from neurst_like.step.sharding.rows import matrix_shape
@@ -179,6 +179,7 @@ def _written(
         optimizer.update_step(gradient, private.storage(weight), optimizer.learning_rate)
 
     variables = [weight, *optimizer.variables]
+    variables = [v for v in variables if isinstance(private.storage(v), tf.Variable)]  # No tables.
     copies = [backend.copies(variable)[0] for variable in variables]
     with private.stored_in(variables, copies), private.outside_strategy(optimizer):
         graph = xla.trace(update, [tf.TensorSpec(weight.shape, weight.dtype)]).graph

@@ -13,9 +13,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.errors import ConfigError
+from neurst_like.private import patches
 
 ReadBlock = Callable[[int, int], np.ndarray]
 """Gives an array's rows from a start, which is a multiple of 4, to an end."""
@@ -52,7 +52,7 @@ def blocks_of(initializer: Any, variable: keras.Variable, backend: Backend) -> R
     seed: list[np.ndarray] = []
 
     def draw(
-        name: str, sampler: Any, rows: range, _: Any, key: Any, counter: Any, **rest: Any
+        name: str, rows: range, sampler: Any, _: Any, key: Any, counter: Any, **rest: Any
     ) -> tf.Tensor:
         if not seed:
             seed.extend(backend.peers.broadcast_object([key.numpy(), counter.numpy()]))
@@ -62,12 +62,14 @@ def blocks_of(initializer: Any, variable: keras.Variable, backend: Backend) -> R
         counter = seed[1] + np.array([counts, 0], np.uint64)
         return sampler([len(rows), shape[1]], key=seed[0], counter=counter, **rest)
 
+    def drawing(name: str, rows: range, sampler: Any) -> Any:
+        return functools.partial(draw, name, rows, sampler)
+
     def read(start: int, end: int) -> np.ndarray:
         with contextlib.ExitStack() as stack, tf.init_scope():
             for name in _SAMPLERS:
-                place = private.tensorflow_function(name)
-                part = functools.partial(draw, name, getattr(*place), range(start, end))
-                stack.enter_context(private.replaced(*place, part))
+                in_part = functools.partial(drawing, name, range(start, end))
+                stack.enter_context(patches.STATELESS_SAMPLERS[name].during(in_part))
             # With the whole shape, from which an initializer may take its scale.
             return initializer(shape, dtype=dtype).numpy()
 

@@ -12,7 +12,10 @@ import tensorflow as tf
 from neurst_like import private
 from neurst_like.api.backend import Alone, Backend
 from neurst_like.errors import ConfigError
+from neurst_like.private import patches
 from neurst_like.step.tables import storage
+from neurst_like.step.tracing.lookups import first_cause
+from neurst_like.step.tracing.scope import KeyedScope
 
 Embedding: TypeAlias = keras.layers.Embedding
 
@@ -28,71 +31,88 @@ def sharded_embeddings(backend: Backend | None = None) -> Iterator[None]:
         backend: By default, the one that `get_backend` started.
     """
     job = backend or Backend.current or Alone()
-    stock = Embedding.add_weight
 
-    def add_weight(layer: Embedding, *args: Any, **kwargs: Any) -> keras.Variable:
-        if kwargs.get("name") != "embeddings" or layer.quantization_mode:
-            return stock(layer, *args, **kwargs)
-        return storage.made_split(
-            lambda initializer: keras.Layer.add_weight(
-                layer, *args, **kwargs | {"initializer": initializer}
-            ),
-            kwargs["initializer"],
-            job,
-        )
+    def splitting(stock: Any) -> Any:
+        def add_weight(layer: Embedding, *args: Any, **kwargs: Any) -> keras.Variable:
+            if kwargs.get("name") != "embeddings" or layer.quantization_mode:
+                return stock(layer, *args, **kwargs)
+            return storage.made_split(
+                lambda initializer: stock(layer, *args, **kwargs | {"initializer": initializer}),
+                kwargs["initializer"],
+                job,
+            )
 
-    if job.size == 1:
+        return add_weight
+
+    if job.size == 1 or Embedding.add_weight is not keras.Layer.add_weight:  # Or within a block.
         yield
         return
     install()
-    with private.replaced(Embedding, "add_weight", add_weight), private.weights_left_on_disk():
+    with patches.EMBEDDING_ADD_WEIGHT.during(splitting), private.weights_left_on_disk():
         try:
             yield
         except ConfigError as error:
             raise first_cause(error) from None
 
 
-def first_cause(error: ConfigError) -> ConfigError:
-    """Keras raises an error anew for each layer that it passes, with the layer's arguments."""
-    while isinstance(error.__context__, ConfigError):
-        error = error.__context__
-    return error
-
-
 @functools.cache
 def install() -> None:
     """Changes the class, so that subclasses follow. Other tables than ours behave as before."""
-    call, save, load = Embedding.call, Embedding.save_own_variables, Embedding.load_own_variables
+    patches.EMBEDDING_CALL.install(_calling_by_rows)
+    patches.EMBEDDING_SAVE.install(functools.partial(_by_blocks, storage.save))
+    patches.EMBEDDING_LOAD.install(functools.partial(_by_blocks, storage.load))
 
+
+def _calling_by_rows(stock: Any) -> Any:
     @tf.autograph.experimental.do_not_convert
-    @functools.wraps(call)
-    def call_by_rows(layer: Embedding, inputs: Any) -> Any:
-        table = private.table_of(layer)
-        scope: Any = private.current_scope()
+    @functools.wraps(stock)
+    def call(layer: Embedding, inputs: Any) -> Any:
+        table, scope = private.table_of(layer), private.current_scope()
         look_up: Callable[[tf.Tensor], tf.Tensor]
-        if hasattr(scope, "look_up") and scope.takes(table):
+        if isinstance(scope, KeyedScope) and scope.is_table(table):
             look_up = functools.partial(scope.look_up, table)
         elif split := storage.of(table):
             look_up = lambda ids: split.rows(checked(table, ids))  # noqa: E731
         else:
-            return call(layer, inputs)
+            return stock(layer, inputs)
         is_ragged = isinstance(inputs, tf.RaggedTensor)
         rows = look_up(tf.cast(inputs.flat_values if is_ragged else inputs, tf.int64))
         rows = keras.ops.cast(rows, layer.compute_dtype)
         return inputs.with_flat_values(rows) if is_ragged else rows
 
-    def by_blocks(stock: Any, ours: Any) -> Any:
-        def method(layer: Embedding, store: Any) -> None:
-            table = private.table_of(layer)
-            # Only the stock method knows where a subclass's other weights go.
-            by_rows = storage.of(table) and len(layer.weights) == 1
-            return ours(table, store, "0") if by_rows else stock(layer, store)
+    return call
 
-        return method
 
-    Embedding.call = call_by_rows
-    Embedding.save_own_variables = by_blocks(save, storage.save)
-    Embedding.load_own_variables = by_blocks(load, storage.load)
+def _by_blocks(ours: Any, stock: Any) -> Any:
+    def method(layer: Embedding, store: Any) -> None:
+        table = private.table_of(layer)
+        # Only the stock method knows where a subclass's other weights go.
+        by_rows = storage.of(table) and len(layer.weights) == 1
+        return ours(table, store, "0") if by_rows else stock(layer, store)
+
+    return method
+
+
+def tables_of(model: keras.Model) -> list[keras.Variable]:
+    """The tables of the Embedding layers that are built. Refuses one that is used as a whole."""
+    found = set()
+    for layer in private.all_layers(model):
+        if isinstance(layer, Embedding) and (table := private.table_of(layer)) is not None:
+            whole = {
+                "an embeddings_regularizer": table.regularizer,
+                "an embeddings_constraint": table.constraint,
+                "LoRA": layer.lora_enabled or None,
+                "quantised weights": layer.quantization_mode,
+            }
+            if (what := next((k for k, v in whole.items() if v is not None), None)) is not None:
+                raise ConfigError(
+                    f"The layer {layer.name} has {what}, which works on the whole table. With "
+                    "sparse_updates or shard_embeddings, only the rows that are looked up are at "
+                    "hand. Do without it, or turn the option off. An activity_regularizer and an "
+                    "optimizer's weight_decay do work on rows."
+                )
+            found.add(id(table))
+    return [weight for weight in model.weights if id(weight) in found]
 
 
 def in_range(table: keras.Variable, ids: tf.Tensor) -> tf.Tensor:

@@ -4,14 +4,15 @@ Of N replicas, replica `r` owns the rows whose ids leave `r` when divided by N. 
 type `Each` has an entry for each replica in this process, which in turn has one for each table.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+import keras
 import tensorflow as tf
 
 from neurst_like.api.backend import Backend
 from neurst_like.collectives.transport import from_bytes, to_bytes
-from neurst_like.step.reducers.base import Exchange
+from neurst_like.step.core.replicas import on_each
+from neurst_like.step.sharding import shards
 from neurst_like.step.sharding.shards import Shards
 
 Each = Sequence[Sequence[tf.Tensor]]
@@ -19,11 +20,6 @@ Each = Sequence[Sequence[tf.Tensor]]
 # Bookkeeping is done on the host, which also adds repeated rows in turn. A GPU would add them in
 # any order.
 HOST = "CPU:0"
-
-
-def on_each(backend: Backend, function: Callable[..., Any], *arguments: Sequence[Any]) -> list[Any]:
-    """Calls `function(local replica, its arguments)` on each replica's device."""
-    return Exchange(backend, lambda _: tf.zeros([])).each(function, *arguments)
 
 
 def from_all(backend: Backend, numbers: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -105,6 +101,12 @@ def fetched(arrays: Sequence[Shards], ids: Each) -> Each:
         return [array.local[local].sparse_read(own // backend.size) for array, own in pairs]
 
     return route.back(on_each(backend, read, route.ids))
+
+
+def held(variable: keras.Variable, backend: Backend) -> Sequence[tf.Variable]:
+    """What each local replica has of `variable`: its own rows, or all of them."""
+    split = shards.of(variable)
+    return split.local if split else backend.copies(variable)
 
 
 def share_reads_again(variable: tf.Variable) -> None:

@@ -13,10 +13,12 @@ from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.collectives.peers import CollectiveKind, refuse_xla
 from neurst_like.errors import ConfigError
+from neurst_like.step.core.replicas import on_each
 from neurst_like.step.sharding import shards
 from neurst_like.step.tables import initial, routing
 from neurst_like.step.tables.initial import ReadBlock
 from neurst_like.step.tables.server import RowServer
+from neurst_like.step.tracing.lookups import used_whole
 
 _BLOCK_VALUES = 1 << 20
 
@@ -36,7 +38,7 @@ class SplitStorage:
         rows, width = variable.shape
         share = (-(-rows // backend.size), width)  # Some replicas have a row to spare.
         with tf.init_scope(), private.outside_strategy():
-            local = routing.on_each(
+            local = on_each(
                 backend, lambda _: tf.Variable(tf.zeros(share, self.dtype), trainable=False)
             )
         self.shards = shards.Shards(
@@ -134,16 +136,8 @@ class SplitStorage:
         return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def used_whole(path: str) -> ConfigError:
-    return ConfigError(
-        f"The table {path} is used as a whole, as tied weights are, and not only through its "
-        "layer's lookup. With sparse_updates or shard_embeddings, only the rows that are looked up "
-        "are at hand. Give that other use a weight of its own, or turn the option off."
-    )
-
-
-def of(variable: keras.Variable | None) -> SplitStorage | None:
-    storage = None if variable is None else private.storage(variable)
+def of(variable: Any) -> SplitStorage | None:
+    storage = private.storage(variable) if isinstance(variable, keras.Variable) else None
     return storage if isinstance(storage, SplitStorage) else None
 
 

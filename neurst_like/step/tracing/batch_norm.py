@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from neurst_like import private
+from neurst_like.private import patches
 
 _LAYER = keras.layers.BatchNormalization
 
@@ -19,15 +19,17 @@ def fused_batch_norm(wanted: bool) -> contextlib.AbstractContextManager[None]:
     """If `wanted`, the layers that the block calls use the kernel wherever it computes the same."""
     if not wanted or tf.config.get_visible_devices("GPU"):
         return contextlib.nullcontext()
-    unfused = _LAYER.call
+    return patches.BATCH_NORM_CALL.during(_fusing)
 
+
+def _fusing(unfused: Any) -> Any:
     @tf.autograph.experimental.do_not_convert
     def call(layer: Any, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> Any:
         if training is True and mask is None and _suits_kernel(layer, inputs):
             return _train(layer, inputs)
         return unfused(layer, inputs, training=training, mask=mask)
 
-    return private.replaced(_LAYER, "call", call)
+    return call
 
 
 def _suits_kernel(layer: Any, inputs: tf.Tensor) -> bool:

@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import itertools
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import keras
@@ -13,14 +11,11 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.data.order import scramble
-from neurst_like.step.tracing import control_flow, randomness
-
-_STEP = f"{Path(__file__).parents[1]}/"
-_LIBRARIES = (
-    f"{Path(keras.__file__).parent}/",
-    f"{Path(tf.__file__).parent}/",
-    contextlib.__file__,
-)
+from neurst_like.errors import ConfigError
+from neurst_like.private import patches
+from neurst_like.step.core.parameters import Parameters
+from neurst_like.step.graphs.user_lines import users_line
+from neurst_like.step.tracing import control_flow, lookups, randomness
 
 
 class KeyedScope(keras.StatelessScope):
@@ -33,6 +28,7 @@ class KeyedScope(keras.StatelessScope):
         mapping: Variables, each with its value.
         key: Two integers. With None, random ops give constants, so that batches can be compared.
         generator: A generator that is used for nothing else, to seed the ops that have no seed.
+        parameters: They say which of the variables are tables, whose values are only stand-ins.
 
     Attributes:
         assigned: The variables that have been assigned, by id, seed generators aside.
@@ -46,8 +42,12 @@ class KeyedScope(keras.StatelessScope):
         mapping: Sequence[tuple[keras.Variable, Any]],
         key: tf.Tensor | None,
         generator: keras.random.SeedGenerator,
+        parameters: Parameters | None = None,
     ) -> None:
-        super().__init__(mapping, collect_losses=True)
+        self._parameters = parameters
+        super().__init__([x for x in mapping if not self.is_table(x[0])], collect_losses=True)
+        self.state_mapping |= {id(v): value for v, value in mapping if self.is_table(v)}
+        self._lookups = lookups.Lookups()
         self.assigned: control_flow.Assigned = {}
         self.lines: dict[int, str] = {}
         self._key = key
@@ -62,32 +62,75 @@ class KeyedScope(keras.StatelessScope):
     def __enter__(self) -> Self:
         samplers = randomness.seeded_samplers(self._generator.next)
         samplers |= randomness.constant_samplers() if self._key is None else {}
+        places = patches.STATEFUL_SAMPLERS | patches.STATELESS_SAMPLERS
         for name, sampler in samplers.items():
-            self.intercept(
-                private.tensorflow_function(name), lambda _, *a, f=sampler, **k: f(*a, **k)
-            )
-        for name, handler in (("cond", control_flow.cond), ("while_loop", control_flow.while_loop)):
-            self.intercept(private.tensorflow_function(name), functools.partial(handler, self))
+            self.intercept(places[name], lambda _, *a, f=sampler, **k: f(*a, **k))
+        self.intercept(patches.COND, functools.partial(control_flow.cond, self))
+        self.intercept(patches.WHILE_LOOP, functools.partial(control_flow.while_loop, self))
         super().__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._patches.close()
         super().__exit__(*error)
+        if isinstance(error[1], ConfigError):
+            raise lookups.first_cause(error[1]) from None
 
-    def intercept(self, place: tuple[Any, str], handler: Callable[..., Any]) -> None:
+    def intercept(self, patch: patches.Patch, handler: Callable[..., Any]) -> None:
         """Sends this thread's calls of a function to `handler(function, *arguments)`."""
-        original = getattr(*place)
 
-        @tf.autograph.experimental.do_not_convert
-        def call(*arguments: Any, **options: Any) -> Any:
-            if private.current_scope() is self:
-                return handler(original, *arguments, **options)
-            return original(*arguments, **options)
+        def wrap(original: Any) -> Any:
+            @tf.autograph.experimental.do_not_convert
+            def call(*arguments: Any, **options: Any) -> Any:
+                if private.current_scope() is self:
+                    return handler(original, *arguments, **options)
+                return original(*arguments, **options)
 
-        self._patches.enter_context(private.replaced(*place, call))
+            return call
+
+        self._patches.enter_context(patch.during(wrap))
+
+    def intercept_optimizers(
+        self, optimizers: Iterable[keras.Optimizer], handler: Callable[..., None]
+    ) -> None:
+        """Sends each `apply` to `handler(optimizer, gradients, variables)`, and refuses others'."""
+
+        def apply(optimizer: Any, _: Any, grads: Any, trainable_variables: Any = None) -> None:
+            given = trainable_variables
+            variables = private.optimized_variables(optimizer) if given is None else list(given)
+            handler(optimizer, grads, variables)
+
+        for kind in (keras.Optimizer, keras.optimizers.LossScaleOptimizer):
+            self.intercept(patches.OPTIMIZER_APPLY._replace(owner=kind), _refuse_stray_optimizer)
+        for optimizer in optimizers:
+            own = patches.OPTIMIZER_APPLY._replace(owner=optimizer)
+            self.intercept(own, functools.partial(apply, optimizer))
+
+    def is_table(self, variable: Any) -> bool:
+        return self._parameters is not None and self._parameters.is_table(variable)
+
+    def look_up(self, table: keras.Variable, ids: tf.Tensor) -> tf.Tensor:
+        """The rows of a table, for its layer."""
+        assert self._parameters
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        if graph is not self._graph:
+            raise lookups.in_inner_graph(table, users_line())
+        if graph is None:
+            rows = self._lookups.note(table, ids, self._parameters.rows(table, ids))
+        elif id(table) in self.state_mapping:
+            rows = self._lookups.gather(table, self.state_mapping[id(table)], ids)
+        else:
+            raise ConfigError(
+                f"The step looks rows up in {table.path}, which shard_embeddings has split, but "
+                "which is no weight of the model. Make its layer a part of the model."
+            )
+        for tape in filter(private.is_recording, self._tapes):
+            tape.watch(rows)
+        return rows
 
     def get_current_value(self, variable: keras.Variable) -> tf.Tensor | None:
+        if self.is_table(variable):
+            raise lookups.used_whole(variable.path + users_line())
         value = super().get_current_value(variable)
         if value is None and private.is_seed_state(variable):
             if id(variable) not in self._first_seeds:
@@ -97,6 +140,8 @@ class KeyedScope(keras.StatelessScope):
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
         variable, value = update
+        if self.is_table(variable):
+            raise lookups.used_whole(variable.path + users_line())
         is_seed = private.is_seed_state(variable)
         if not is_seed:
             self.lines[id(variable)] = self.lines.get(id(variable)) or users_line()
@@ -137,19 +182,27 @@ class KeyedScope(keras.StatelessScope):
     def watch(self, tape: tf.GradientTape, variables: Sequence[keras.Variable]) -> None:
         """Does what `tape.watch` would for real variables."""
         self._tapes += [tape] * (tape not in self._tapes)
-        for variable in variables:
+        for variable in itertools.filterfalse(self.is_table, variables):
             value = self.get_current_value(variable)
             self._versions.setdefault(id(variable), [value])
             tape.watch(value)
 
     def gradients(self, differentiate: Callable[[Any], Any], sources: Sequence[Any]) -> list[Any]:
         """The gradient of each tensor, or of each variable over all the values that it has had."""
-        values = [
-            self._versions.get(id(source), []) if isinstance(source, keras.Variable) else [source]
-            for source in sources
-        ]
-        present = [[part for part in parts if part is not None] for parts in differentiate(values)]
-        return [tf.add_n(parts) if len(parts) > 1 else next(iter(parts), None) for parts in present]
+
+        def tensors(source: Any) -> list[tf.Tensor]:
+            if not isinstance(source, keras.Variable):
+                return [source]
+            is_table = self.is_table(source)
+            return self._lookups.rows_of(source) if is_table else self._versions.get(id(source), [])
+
+        def total(source: Any, parts: list[Any]) -> Any:
+            if isinstance(source, keras.Variable) and self.is_table(source):
+                return self._lookups.gradient(source, parts)
+            parts = [part for part in parts if part is not None]
+            return tf.add_n(parts) if len(parts) > 1 else next(iter(parts), None)
+
+        return list(map(total, sources, differentiate(list(map(tensors, sources)))))
 
     def _next_seed(self, dtype: str) -> tf.Tensor:
         bits = int(scramble(len(self._first_seeds))[0])
@@ -160,16 +213,8 @@ class KeyedScope(keras.StatelessScope):
             return tf.cast(key, dtype)
 
 
-def users_line(frames: Sequence[Any] | None = None) -> str:
-    """` at FILE:LINE`, for the innermost call in the model's own code, or else nothing."""
-    places = (
-        [(frame.filename, frame.lineno) for frame in reversed(frames)]
-        if frames is not None
-        else [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+def _refuse_stray_optimizer(*_: Any, **__: Any) -> None:
+    raise ConfigError(
+        f"The optimizer that is applied{users_line()} is not an attribute of the model, so its "
+        "state could not be saved. Keep it on the model, as in `self.g_optimizer = optimizer`."
     )
-    # The step's own frames lie on both sides: its hooks within, and what called the model without.
-    callers = itertools.dropwhile(lambda place: place[0].startswith(_STEP), places)
-    for name, line in itertools.takewhile(lambda place: not place[0].startswith(_STEP), callers):
-        if not name.startswith(_LIBRARIES):
-            return f" at {name}:{line}"
-    return ""

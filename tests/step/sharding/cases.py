@@ -13,12 +13,14 @@ from keras import layers, ops, optimizers
 from neurst_like import ConfigError, GradAccumModel, TrainingError, hvd
 from neurst_like.checkpoints import format
 from neurst_like.checkpoints.state import sha256_of
-from neurst_like.step.layout import Segment
-from neurst_like.step.objective.update import Update
+from neurst_like.step.core.parameters import Parameters
+from neurst_like.step.core.phase import Finish, Update
+from neurst_like.step.graphs.xla import running_eagerly
 from neurst_like.step.options import StepOptions
 from neurst_like.step.pruning import Pruning
 from neurst_like.step.reducers.compression import PowerSGD
 from neurst_like.step.sharding import shards
+from neurst_like.step.sharding.parameters import ShardedParameters
 from support import own_models, table_models
 from support.cases import Spy
 from support.problems import Problem, random
@@ -129,20 +131,30 @@ def every_optimizer(backend, folder):
     }
 
 
+def _applier(model, optimizer, backend, shard, use_xla=False, **options):
+    """A function that applies the gradients which its argument computes."""
+    kind = ShardedParameters if shard and backend.size > 1 else Parameters
+    parameters = kind(model, backend, StepOptions(**options))
+    parameters.build(optimizer, model.weights)
+
+    def apply(gradients):
+        def compute(local):
+            return Update(gradients=list(zip(model.weights, gradients(), strict=True))), {}
+
+        parameters.apply(Finish(optimizer=optimizer), compute, use_xla)
+
+    return apply
+
+
 def _updated(optimizer, backend, shard):
     with backend.scope():
         model = own_models.seeded(net)
-    options = StepOptions(shard_optimizer=shard, clip_norm=5.0)
-    update = Update(model, optimizer, model.weights, options, backend)
-    for step in range(3):
-        values = {
-            Segment("gradient", "", tuple(w.shape), index): tf.constant(random(*w.shape, seed=step))
-            for index, w in enumerate(model.weights)
-        }
-        for local in range(len(backend.devices)):
-            update.apply(local, values)
-        for gather in update.gathers:
-            gather.sharding.gather()
+    apply = _applier(model, optimizer, backend, shard, clip_norm=5.0)
+    with running_eagerly(True):
+        for step in range(3):
+            apply(
+                lambda step=step: [tf.constant(random(*w.shape, seed=step)) for w in model.weights]
+            )
     optimizer.finalize_variable_values(model.weights)
     return [sha256_of([v]) for v in (*model.weights, *optimizer.variables)], _share(optimizer)
 
@@ -164,19 +176,14 @@ def regrouped(backend, folder):
 
 def _traced(optimizer, backend, shard, xla):
     model = own_models.seeded(net)
-    update = Update(model, optimizer, model.weights, StepOptions(shard_optimizer=shard), backend)
-    segments = [Segment("gradient", "", tuple(w.shape), i) for i, w in enumerate(model.weights)]
+    apply = _applier(model, optimizer, backend, shard, xla)
 
-    @tf.function(jit_compile=xla, autograph=False)
-    def apply(totals, per_weight):
-        update.apply(0, {s: total * per_weight for s, total in zip(segments, totals, strict=True)})
+    @tf.function(autograph=False)
+    def step(totals, per_weight):
+        apply(lambda: [total * per_weight for total in totals])
 
-    for step in range(3):
-        for gather in update.gathers:
-            gather.sharding.prepare()
-        apply([random(*s.shape, seed=step) for s in segments], tf.constant(1 / 12))
-        for gather in update.gathers:
-            gather.sharding.gather()
+    for seed in range(3):
+        step([random(*w.shape, seed=seed) for w in model.weights], tf.constant(1 / 12))
     return sha256_of([*model.weights, *optimizer.variables])
 
 
@@ -257,6 +264,13 @@ def own_step(name, backend, folder):
     return hashlib.sha256(weights).hexdigest(), logs
 
 
+def scattered_own_step(backend, folder):
+    """In float mode, where the gradients of an own step are reduce-scattered."""
+    options = {"shard_optimizer": True, "update_cycle": 4, "clip_norm": 0.1}
+    build = own_models.compiled(own_models.OwnStep.around(net), optimizer=overflowing)
+    return own_models.bare_epoch(build, DATA, backend, **options)[0].model.get_weights()
+
+
 def tables(backend, folder, **settings):
     """Sparse updates of three tables, beside dense layers, under one global norm."""
     result = table_models.train(clip_norm=0.5, jit_compile=False, shard_optimizer=True, **settings)
@@ -326,4 +340,5 @@ CASES = {
     "every_optimizer": every_optimizer,
     "regrouped": regrouped,
     **{f.__name__: f for f in (compressed, not_finite, refusals, fit, horovods_callbacks)},
+    "scattered_own_step": scattered_own_step,
 }

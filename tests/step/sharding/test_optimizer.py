@@ -24,7 +24,13 @@ SLOW = {
         *("float-pruned", "float-clipnorm", "float-loss_scale"),
         *("own-scaled_teacher", "compressed", "not_finite", "refusals"),
     ),
-    ("horovod", 2): ("tables-exact", "fit", "horovods_callbacks", "regrouped"),
+    ("horovod", 2): (
+        "tables-exact",
+        "fit",
+        "horovods_callbacks",
+        "regrouped",
+        "scattered_own_step",
+    ),
     ("byteps", 2): ("float-adamw",),
     ("multi_worker_mirrored", 2): ("float-adamw",),
 }
@@ -96,6 +102,12 @@ def test_a_traced_update_rounds_as_it_does_without_sharding(backend, replicas, c
 def test_own_steps_and_horovods_callbacks_give_the_same_bits(backend, replicas, case):
     for rank in found(backend, replicas, case):
         assert rank == unsharded(case)
+
+
+@on("scattered_own_step")
+def test_an_own_step_is_reduce_scattered_on_a_real_engine(backend, replicas, case):
+    for weights in found(backend, replicas, case):
+        assert_close(weights, unsharded(case), 1e-4)
 
 
 @on("tables")

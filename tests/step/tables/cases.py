@@ -7,7 +7,16 @@ from unittest import mock
 import keras
 import numpy as np
 
-from neurst_like import ConfigError, GradAccumModel, KeepBest, WarmStart, sharded_embeddings
+from neurst_like import (
+    ConfigError,
+    GradAccumModel,
+    KeepBest,
+    KerasTask,
+    LoRA,
+    Trainer,
+    WarmStart,
+    sharded_embeddings,
+)
 from neurst_like.api.observer import Observer
 from neurst_like.data.datasets import as_data
 from neurst_like.run_folder.outputs import weights_sha256
@@ -120,4 +129,29 @@ def other_clocks(backend, folder):
         return table_models.exact(shard_embeddings=True, **ONE_LONG_EPOCH).weights_sha256
 
 
-CASES = {each.__name__: each for each in (leg, opened, script, warm_start, other_clocks)}
+class OwnStep(keras.Model):
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+def own_step_with_lora(backend, folder):
+    """A frozen table and two trained ones, all split, through a stop and a resume."""
+
+    def build():
+        network = table_models.model()
+        model = OwnStep(network.input, network.output)
+        model.compile(keras.optimizers.RMSprop(0.05), "mse", jit_compile=False)
+        return model
+
+    lora = LoRA(2, layers="hidden", also_train="users|parity")
+    settings = {"global_batch_size": 12, "micro_batch_size": 4, "exact": True, "clip_norm": 0.5}
+    for steps in (2, 4):
+        task = KerasTask(build, (X, Y), (X, Y))
+        trainer = Trainer(task, train_steps=steps, lora=lora, shard_embeddings=True, **settings)
+        result = trainer.train(folder, _observer=Observer())
+    split = sum(shards.of(weight) is not None for weight in result.model.weights)
+    return result.weights_sha256, result.metrics, split
+
+
+_CASES = (leg, opened, script, warm_start, other_clocks, own_step_with_lora)
+CASES = {each.__name__: each for each in _CASES}

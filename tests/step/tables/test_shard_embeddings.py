@@ -20,7 +20,7 @@ LEGS = [
 
 
 def ranks(case):
-    names = ("script", "warm_start", "other_clocks")
+    names = ("script", "warm_start", "other_clocks", "own_step_with_lora")
     return own_job.outcomes(cases.__name__, names, "horovod", 2)[case]
 
 
@@ -76,3 +76,8 @@ def test_a_warm_start_with_a_sharded_optimizer_and_clipping_ends_as_on_one_repli
 def test_ranks_may_end_their_calls_of_the_step_at_different_steps():
     alone = table_models.exact(sparse_updates=True, **cases.ONE_LONG_EPOCH)
     assert ranks("other_clocks") == [alone.weights_sha256] * 2
+
+
+def test_an_own_step_with_lora_resumes_and_ends_as_on_one_replica(tmp_path):
+    weights, metrics, _ = cases.own_step_with_lora(Alone(), tmp_path / "run")
+    assert ranks("own_step_with_lora") == [(weights, metrics, 3)] * 2

@@ -1,5 +1,7 @@
 """`sparse_updates` on one replica: its arithmetic, and what it refuses."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -12,6 +14,20 @@ from support import table_models
 BATCHES = np.array([[1, 1, 2, 5], [2, 3, 3, 3], [1, 5, 5, 2]])
 TARGETS = np.array([[3.0], [-2.0], [1.0], [4.0]], np.float32)
 
+
+class Damped(optimizers.Optimizer):
+    """Element-wise, which nothing but its update shows."""
+
+    def build(self, variables):
+        super().build(variables)
+        self.totals = self.add_optimizer_variables(variables, "total", "ones")
+
+    def update_step(self, gradient, variable, learning_rate):
+        total = self.totals[self._get_variable_index(variable)]
+        self.assign_add(total, keras.ops.abs(gradient))
+        variable.assign_sub(learning_rate * gradient / total)
+
+
 OPTIMIZERS = {
     "SGD": lambda: optimizers.SGD(0.1, clipvalue=0.3),
     "Nesterov": lambda: optimizers.SGD(0.1, 0.9, nesterov=True, global_clipnorm=0.5),
@@ -19,6 +35,14 @@ OPTIMIZERS = {
     "Adam": lambda: optimizers.Adam(0.1, beta_2=0.5, amsgrad=True, clipnorm=0.2),
     "AdamW": lambda: optimizers.AdamW(0.1, weight_decay=0.3),
     "Ftrl": lambda: optimizers.Ftrl(0.3, -0.6, 0.1, 0.01, 0.02, 0.03, 0.04),
+    **{
+        name: functools.partial(getattr(optimizers, name), 0.1)
+        for name in ("RMSprop", "Adadelta", "Adamax", "Nadam", "Lion", "ScheduleFreeAdamW")
+    },
+    "own": lambda: Damped(0.1, weight_decay=0.2),
+    "several": lambda: optimizers.MultiOptimizer(
+        optimizers.OptimizerMap(optimizers.Lamb(0.1), {".*table.*": optimizers.Nadam(0.1)})
+    ),
 }
 
 
@@ -51,7 +75,10 @@ def keras_on_the_rows(model, optimizer):
 
 @pytest.mark.parametrize(
     ("name", "head", "eager"),
-    [*((name, True, name != "Nesterov") for name in OPTIMIZERS), ("AdamW", False, False)],
+    [
+        *((name, True, name not in ("Nesterov", "own", "several")) for name in OPTIMIZERS),
+        *(("AdamW", False, False), ("Nadam", False, True)),
+    ],
 )
 def test_the_rows_that_were_looked_up_get_keras_update_and_no_others_change(name, head, eager):
     optimizer = OPTIMIZERS[name]()
@@ -117,11 +144,6 @@ def test_an_id_out_of_range_is_named_and_its_step_is_not_taken(wrong):
         model.evaluate(ids, np.ones(72), verbose=0)
 
 
-class OwnStep(keras.Sequential):
-    def train_step(self, data):
-        return super().train_step(data)
-
-
 def tied(model, rows):
     return rows + keras.ops.mean(model.words.embeddings)
 
@@ -150,14 +172,14 @@ def test_a_use_of_a_table_that_is_no_plain_lookup_is_refused(message):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: wrapped(small(), optimizers.Lamb()), "Lamb can't update only some rows"),
+        (lambda: wrapped(small(), optimizers.Lamb()), "Lamb can't update only some rows.*op Sum"),
+        (lambda: wrapped(small(), optimizers.Muon()), "Muon can't update only some rows"),
         (lambda: wrapped(small(), optimizers.Adam(use_ema=True)), "use_ema"),
         (lambda: wrapped(small(embeddings_regularizer="l2")), "table has an embeddings_regul"),
         (lambda: wrapped(small(embeddings_constraint="unit_norm")), "has an embeddings_constr"),
         (lambda: wrapped(small(lora_rank=1)), "has LoRA"),
         (lambda: wrapped(small(), pruning=Pruning(include=None)), "Pruning would rewrite"),
         (lambda: wrapped(small(), compression=LocalSteps()), "Local steps average whole"),
-        (lambda: wrapped(OwnStep(small().layers)), "OwnStep has a train_step"),
     ],
 )
 def test_what_works_on_whole_tables_is_refused(make, message):

@@ -7,10 +7,9 @@ the backward pass keeps the ops that it had. `tf.recompute_grad`, which Keras's 
 give no gradient to the weights, since in the step they are tensors and not variables.
 """
 
-import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,36 +18,29 @@ import tensorflow as tf
 from neurst_like import private
 from neurst_like.data.subgraphs import copy_ops, needed_ops
 from neurst_like.errors import ConfigError
-from neurst_like.step.phase import Phase, Program, Values
+from neurst_like.step.graphs.traced import backward_ops
 
 _PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv")
 # Copying a look-up would copy its whole table. The others hold graphs of their own.
 _NEVER_COPIED = ("Gather", "If", "While", "Case", "PartitionedCall", "TensorList", "Placeholder")
 
 
-def recomputed(program: Program) -> Program:
-    """`program`, with the same values and less memory."""
+def recomputing(function: Callable[..., dict]) -> Callable[..., dict]:
+    """`function`, which takes a gradient, with the same results and less memory."""
     if tf.config.functions_run_eagerly():
         raise ConfigError("recompute needs a traced step, so it can't go with run_eagerly.")
-    phases = [recomputing(phase) if phase.has_gradient else phase for phase in program.phases]
-    return dataclasses.replace(program, phases=phases)
 
-
-def recomputing(phase: Phase) -> Phase:
-    def contribute(*arguments: Any) -> Values:
-        values = phase.contribute(*arguments)
+    def call(*arguments: Any) -> dict:
+        values = function(*arguments)
         _rewire(needed_ops(tf.nest.flatten(list(values.values()), expand_composites=True), ()))
         return values
 
-    return dataclasses.replace(phase, contribute=contribute)
+    return call
 
 
 def _rewire(ops: Sequence[tf.Operation]) -> None:
     place = {op: index for index, op in enumerate(ops)}
-    backward: set[tf.Operation] = set()
-    for op in ops:
-        if "gradient_tape/" in op.name or any(tensor.op in backward for tensor in op.inputs):
-            backward.add(op)
+    backward = backward_ops(ops)
     products = [op for op in ops if op in backward and op.type.startswith(_PRODUCTS)]
     if not products:
         return

@@ -5,8 +5,7 @@ traced graph, `dataflow` later cuts at the marks, and feeds them the whole batch
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
 import keras
@@ -14,9 +13,12 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.errors import ConfigError
+from neurst_like.private import patches
+from neurst_like.step.graphs.user_lines import users_line
 from neurst_like.step.keras_objective import divisor_of
-from neurst_like.step.tracing.scope import KeyedScope, users_line
-from neurst_like.step.train_step.parts import ModelParts
+from neurst_like.step.own_step.parts import ModelParts
+from neurst_like.step.tracing.lookups import used_whole
+from neurst_like.step.tracing.scope import KeyedScope
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,7 +28,8 @@ class Mark:
     Attributes:
         event: The number of the gradient, apply or loss that it belongs to.
         local: Its value on this micro-batch.
-        merged: What the step goes on with, and where the whole batch's value is to be fed.
+        merged: What the step goes on with, and where the whole batch's value is to be fed. For
+            the gradient of a table, it is a `tf.IndexedSlices`.
         before: For state, the variable's value before it was assigned.
     """
 
@@ -71,7 +74,7 @@ class Capture(KeyedScope):
         size: tf.Tensor,
         whole: Sequence[tf.Tensor] | None = None,
     ) -> None:
-        super().__init__(mapping, key, parts.spare_seed)
+        super().__init__(mapping, key, parts.spare_seed, parts.parameters)
         self.marks: list[Mark] = []
         self.writes: list[Write] = []
         self.losses_seen: dict[int, tuple[tf.Tensor, str]] = {}
@@ -85,17 +88,13 @@ class Capture(KeyedScope):
         self.initialize_variables = False
 
     def __enter__(self) -> Self:
-        tape = tf.GradientTape
-        self.intercept((tape, "__enter__"), self._enter_tape)
-        self.intercept((tape, "watch"), self._watch)
-        self.intercept((tape, "watched_variables"), self._watched_variables)
-        self.intercept((tape, "gradient"), self._gradient)
-        self.intercept((tape, "jacobian"), self._jacobian)
-        self.intercept(private.loss_reduction(), self._reduce_loss)
-        for kind in (keras.Optimizer, keras.optimizers.LossScaleOptimizer):
-            self.intercept((kind, "apply"), _refuse_stray_optimizer)
-        for optimizer in self._parts.optimizers.values():
-            self.intercept((optimizer, "apply"), functools.partial(self._apply, optimizer))
+        self.intercept(patches.TAPE_ENTER, self._enter_tape)
+        self.intercept(patches.TAPE_WATCH, self._watch)
+        self.intercept(patches.TAPE_WATCHED_VARIABLES, self._watched_variables)
+        self.intercept(patches.TAPE_GRADIENT, self._gradient)
+        self.intercept(patches.TAPE_JACOBIAN, self._jacobian)
+        self.intercept(patches.LOSS_REDUCTION, self._reduce_loss)
+        self.intercept_optimizers(self._parts.optimizers.values(), self._apply)
         return super().__enter__()
 
     def finish(self) -> None:
@@ -140,6 +139,8 @@ class Capture(KeyedScope):
         )
 
     def _jacobian(self, original: Any, tape: Any, target: Any, sources: Any, **options: Any) -> Any:
+        for table in filter(self.is_table, keras.tree.flatten(sources)):
+            raise used_whole(table.path + users_line())
         return self._for_sources(lambda found: original(tape, target, found, **options), sources)[0]
 
     def _gradient(
@@ -176,17 +177,13 @@ class Capture(KeyedScope):
         variables = [item if isinstance(item, keras.Variable) else None for item in flat]
         return tf.nest.pack_sequence_as(sources, self.gradients(differentiate, flat)), variables
 
-    def _apply(
-        self, optimizer: keras.Optimizer, _: Any, grads: Any, trainable_variables: Any = None
-    ) -> None:
+    def _apply(self, optimizer: keras.Optimizer, grads: Any, variables: list[Any]) -> None:
         if self.is_nested:
             raise ConfigError(
                 f"The optimizer is applied{users_line()} inside a branch or a loop that depends on "
                 "a tensor, so the replicas could disagree on when to meet. Apply it at every step: "
                 "unroll the loop with Python's `range`, or multiply the loss by 0 or 1."
             )
-        variables = trainable_variables
-        variables = private.optimized_variables(optimizer) if variables is None else list(variables)
         for variable in variables:
             if id(variable) not in self._variables and not tf.executing_eagerly():
                 raise stray(variable, users_line())
@@ -199,7 +196,7 @@ class Capture(KeyedScope):
         if not pairs:
             return
         state = self._stored_state()
-        sketch = [tf.reshape(tf.convert_to_tensor(g), [-1])[:16] for g, _ in pairs]
+        sketch = [self._sketch(*pair) for pair in pairs]
         event = self._new_event(
             tf.concat([tf.cast(part, tf.float32) for part in sketch], 0),
             "The gradient that is applied",
@@ -208,9 +205,21 @@ class Capture(KeyedScope):
         results = []
         for variable in self._parts.changed_by(optimizer, [v for _, v in pairs]):
             if id(variable) in self._variables:
-                results.append((variable, tf.stop_gradient(self.get_current_value(variable))))
+                results.append((variable, tf.stop_gradient(self.state_mapping[id(variable)])))
                 self._store(*results[-1])
         self.writes.append(Write(state, optimizer, gradients, results))
+
+    def _sketch(self, gradient: Any, variable: keras.Variable) -> tf.Tensor:
+        """A few numbers that merge as `gradient` does."""
+        if not self.is_table(variable):
+            return tf.reshape(tf.convert_to_tensor(gradient), [-1])[:16]
+        if not isinstance(gradient, tf.IndexedSlices):
+            raise ConfigError(
+                f"The gradient of {variable.path} that is applied{users_line()} has been made "
+                "dense, but sparse_updates and shard_embeddings update only the rows that are "
+                "looked up. Keep it a tf.IndexedSlices: work on its `values`, or scale the loss."
+            )
+        return tf.reduce_sum(gradient.values, 0)[:16]
 
     def _reduce_loss(
         self, original: Any, values: Any, sample_weight: Any, mask: Any, reduction: Any, dtype: Any
@@ -251,16 +260,16 @@ class Capture(KeyedScope):
 
     def _mark(self, kind: Any, event: int, variable: Any, local: Any, before: Any = None) -> Mark:
         value = local if self._whole is None else self._whole[len(self.marks)]
-        merged = tf.stop_gradient(tf.convert_to_tensor(value))
-        merged.set_shape(merged.shape if variable is None else variable.shape)
+        if self.is_table(variable):  # The whole batch has another number of rows.
+            ids = tf.compat.v1.placeholder_with_default(tf.cast(value.indices, tf.int64), [None])
+            rows = tf.stop_gradient(value.values)
+            rows = tf.compat.v1.placeholder_with_default(rows, [None, variable.shape[1]])
+            merged = tf.IndexedSlices(rows, ids, tf.constant(tuple(variable.shape), tf.int64))
+        else:
+            merged = tf.stop_gradient(tf.convert_to_tensor(value))
+            merged.set_shape(merged.shape if variable is None else variable.shape)
         self.marks.append(Mark(kind, event, variable, local, merged, before))
         return self.marks[-1]
-
-
-def logs_of(returned: Any, method: str) -> Mapping[str, Any]:
-    if returned is not None and not isinstance(returned, Mapping):
-        raise ConfigError(f"The model's {method} must return a dict of logs, not {returned!r}.")
-    return returned or {}
 
 
 def stray(variable: Any, line: str) -> ConfigError:
@@ -274,10 +283,3 @@ def stray(variable: Any, line: str) -> ConfigError:
 
 def _is_trained(variable: keras.Variable) -> bool:
     return bool(variable.trainable and tf.as_dtype(variable.dtype).is_floating)
-
-
-def _refuse_stray_optimizer(*_: Any, **__: Any) -> None:
-    raise ConfigError(
-        f"The optimizer that is applied{users_line()} is not an attribute of the model, so its "
-        "state could not be saved. Keep it on the model, as in `self.g_optimizer = optimizer`."
-    )

@@ -7,12 +7,13 @@ import keras
 import tensorflow as tf
 
 from neurst_like import private
-from neurst_like.api.backend import Backend
 from neurst_like.errors import ConfigError
-from neurst_like.step.objective.update import build_optimizer, clipped
+from neurst_like.step.class_weights import ClassWeights
+from neurst_like.step.core import loss_scale
+from neurst_like.step.core.parameters import Parameters
+from neurst_like.step.front_end import build_optimizer
 from neurst_like.step.options import StepOptions
 from neurst_like.step.patterns import frozen_ids
-from neurst_like.step.sharding.optimizer import on_replica, sharding_of
 
 
 class ModelParts:
@@ -23,11 +24,14 @@ class ModelParts:
         frozen: The ids of the weights that `freeze_variables` picks.
     """
 
-    def __init__(self, model: keras.Model, backend: Backend, options: StepOptions) -> None:
-        self.model = model
-        self.backend = backend
+    def __init__(
+        self, parameters: Parameters, options: StepOptions, class_weights: ClassWeights | None
+    ) -> None:
+        self.model = parameters.model
+        self.parameters = parameters
         self.options = options
-        self.optimizers = _optimizers(model)
+        self.optimizers = _optimizers(self.model)
+        self._class_weights = class_weights
         self.frozen: set[int] = set()
         self.metrics: list[keras.Metric] = []
         self._metric_ids: set[int] = set()
@@ -50,7 +54,16 @@ class ModelParts:
     @property
     def scales_loss(self) -> bool:
         """Whether an optimizer has a dynamic loss scale, and so deals with overflows itself."""
-        return any(hasattr(optimizer, "inner_optimizer") for optimizer in self.optimizers.values())
+        return any(map(loss_scale.is_dynamic, self.optimizers.values()))
+
+    def call(self, method: str, batch: Any) -> Mapping[str, Any]:
+        """The logs of the model's `train_step` or `test_step`."""
+        if self._class_weights and method == "train_step":
+            batch = self._class_weights.as_sample_weights(batch)
+        logs = getattr(self.model, method)(batch)
+        if logs is not None and not isinstance(logs, Mapping):
+            raise ConfigError(f"The model's {method} must return a dict of logs, not {logs!r}.")
+        return {name: tf.convert_to_tensor(value) for name, value in (logs or {}).items()}
 
     def is_metric(self, variable: keras.Variable) -> bool:
         return id(variable) in self._metric_ids
@@ -76,14 +89,8 @@ class ModelParts:
             variables = [
                 v for key, v in self._applied[id(optimizer)].items() if key not in self.frozen
             ]
-            build_optimizer(self.model, optimizer, variables, self.options, self.backend)
-        fixed_scale = any(optimizer.loss_scale_factor for optimizer in self.optimizers.values())
+            build_optimizer(optimizer, variables, self.parameters, self.options)
         options = self.options
-        if (self.scales_loss or fixed_scale) and (options.clip_norm or options.clip_value):
-            raise ConfigError(
-                "clip_norm and clip_value would act on this model's scaled gradients. Give its "
-                "optimizer a `global_clipnorm` or a `clipvalue` instead."
-            )
         if options.compression and (self.scales_loss or not options.compression.shares_gradients):
             raise ConfigError(
                 f"compression = {options.compression} can't go with a model's own train_step"
@@ -101,17 +108,6 @@ class ModelParts:
             *variables,
             *(v for v in private.optimizer_state(optimizer) if not len(v.shape)),
         ]
-
-    def apply(
-        self,
-        optimizer: keras.Optimizer,
-        gradients: list[tf.Tensor],
-        variables: list[Any],
-        local: int = 0,
-    ) -> None:
-        """Really applies it. Through the class: `wrap_optimizer` would reduce a second time."""
-        with private.all_outside_strategy(optimizer), on_replica(sharding_of(optimizer), local):
-            type(optimizer).apply(optimizer, clipped(gradients, self.options), variables)
 
 
 def _optimizers(model: keras.Model) -> dict[str, keras.Optimizer]:

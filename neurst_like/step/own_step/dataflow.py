@@ -14,13 +14,13 @@ import keras
 import tensorflow as tf
 
 from neurst_like.data.feed import BatchSpec
-from neurst_like.data.subgraphs import copy_ops, needed_ops
 from neurst_like.errors import ConfigError
-from neurst_like.step import xla
-from neurst_like.step.phase import KEY_SPEC
-from neurst_like.step.tracing.scope import users_line
-from neurst_like.step.train_step.capture import Capture, Mark, Write, logs_of, stray
-from neurst_like.step.train_step.parts import ModelParts
+from neurst_like.step.core.phase import KEY_SPEC
+from neurst_like.step.graphs import xla
+from neurst_like.step.graphs.traced import Traced
+from neurst_like.step.graphs.user_lines import users_line
+from neurst_like.step.own_step.capture import Capture, Mark, Write, stray
+from neurst_like.step.own_step.parts import ModelParts
 
 _PASSES_SHAPE_ON = ("Identity", "Cast", "EnsureShape", "StopGradient")
 _ASSIGNS = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter")
@@ -64,21 +64,16 @@ class Dataflow:
             # A tf.function of the model's own would hide its assignments in a graph of its own.
             with Capture(parts, mapping, key, tf.shape(arrays[0])[0]) as capture:
                 with xla.running_eagerly(True):
-                    returned = getattr(parts.model, method)(spec.nest(arrays))
-                self.logs: dict[str, tf.Tensor] = {
-                    k: tf.convert_to_tensor(v) for k, v in logs_of(returned, method).items()
-                }
+                    self.logs = parts.call(method, spec.nest(arrays))
                 capture.finish()
                 self.metrics_after: list[tf.Tensor] = [
                     capture.get_current_value(v) for v in metrics
                 ]
             self.capture = capture
 
-        values = [tf.TensorSpec(v.shape, v.dtype) for v in [*variables, *metrics]]
-        self._function = xla.trace(run, (values, spec.leaves, KEY_SPEC))
-        self._graph = self._function.graph
-        self._library = self._graph.as_graph_def().library
-        self._captured = {inner.name: outer for outer, inner in self._graph.captures}
+        values = list(map(parts.parameters.spec, [*variables, *metrics]))
+        self._traced = Traced(xla.trace(run, (values, spec.leaves, KEY_SPEC)))
+        self._graph = self._traced.graph
         self._leaves = {tensor.name for tensor in self._graph.inputs}
         self.sizes: list[tf.Tensor] = []
         self.cuts: dict[Mark, int] = {}
@@ -112,16 +107,11 @@ class Dataflow:
 
     def leaves(self, targets: Iterable[Any], also: Iterable[str] = ()) -> list[tf.Tensor]:
         """The inputs and the fed marks, or the tensors named in `also`, that `targets` need."""
-        targets, given = list(targets), self._leaves | set(also)
-        used = [t for op in needed_ops(targets, given) for t in op.inputs]
-        found = {t.name: t for t in [*targets, *used] if t.name in given - self._captured.keys()}
-        return list(found.values())
+        return self._traced.leaves(targets, self._leaves | set(also))
 
     def compute(self, targets: Sequence[Any], given: Mapping[str, Any]) -> list[tf.Tensor]:
         """In a graph: the tensors among `targets`, from the values of their leaves."""
-        given = {**self._captured, **given}
-        wanted = [target.name for target in targets if isinstance(target, tf.Tensor)]
-        return copy_ops(needed_ops(targets, given), self._library, given, wanted)
+        return self._traced.compute(targets, given)
 
     def _follow(self) -> None:
         """Gives every tensor its origin, in the order in which the graph was built."""
@@ -163,9 +153,9 @@ class Dataflow:
         by_part = Follows.EXAMPLES in origin.follows or (origin.follows and not is_written)
         if by_part or may_hide_size:
             self.cuts[mark] = self.phase_for(mark.local) if mark.kind == "state" else origin.level
-            self._leaves.add(mark.merged.name)
+            self._leaves |= {tensor.name for tensor in tensors_of(mark.merged)}
             origin = Origin(self.cuts[mark] + 1)
-        self._origins[mark.merged.name] = origin
+        self._origins |= {tensor.name: origin for tensor in tensors_of(mark.merged)}
 
     def _place_write(self, write: Write) -> None:
         ready = self.origin(*(mark.merged for mark in [*write.state, *write.gradients])).level - 1
@@ -181,7 +171,7 @@ class Dataflow:
         return any(tensor is array for array in self.arrays) and tensor.shape[1:].is_fully_defined()
 
     def _refuse_foreign_variables(self) -> None:
-        if any(name.startswith(_ASSIGNS) for name in xla.op_types(self._function)):
+        if any(name.startswith(_ASSIGNS) for name in xla.op_types(self._traced.function)):
             found = [op for op in self._graph.get_operations() if op.type.startswith(_ASSIGNS)]
             raise stray(None, users_line(found[0].traceback) if found else "")
 

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from neurst_like.step.merging.rules import Merge
+from neurst_like.step.core.merge import Merge
 
 ALIGNMENT = 16
 """Segments start at multiples of this, so slices are aligned and each row has one owner."""
@@ -17,9 +18,14 @@ ALIGNMENT = 16
 _GROWTH = 0.4
 _BLOCK_ROWS = 64
 
-Kind = Literal[
-    "loss", "weight", "count", "divisor", "gradient", "direction", "rows", "state", "metric"
-]
+Kind = Literal["loss", "weight", "count", "divisor", "gradient", "state", "metric"]
+
+
+class AppliedBy(NamedTuple):
+    """The optimizer that takes a gradient, and whether that still has its loss scale."""
+
+    optimizer: keras.Optimizer
+    scaled: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +37,9 @@ class Segment:
         index: Tells it from the others of its kind. For a weight, its place in the model's.
         merge: How the micro-batches' values combine.
         may_overflow: Whether a NaN or an infinity in it is for an optimizer's loss scale to handle.
+        variable: The one whose gradient or new value it is.
+        applied_by: Set if the gradient goes to an optimizer untouched, and nothing else reads it.
+            A replica then needs only the rows that it updates.
     """
 
     kind: Kind
@@ -39,6 +48,16 @@ class Segment:
     index: int = -1
     merge: Merge = Merge.SUM
     may_overflow: bool = False
+    variable: keras.Variable | None = dataclasses.field(default=None, compare=False)
+    applied_by: AppliedBy | None = dataclasses.field(default=None, compare=False)
+
+    @classmethod
+    def of(
+        cls, kind: Kind, variable: keras.Variable, index: int, merge: Merge, **fields: Any
+    ) -> "Segment":
+        """The gradient or the new value of `variable`."""
+        label = f"the gradient of {variable.path}" if kind == "gradient" else variable.path
+        return cls(kind, label, tuple(variable.shape), index, merge, variable=variable, **fields)
 
     @property
     def must_be_finite(self) -> bool:

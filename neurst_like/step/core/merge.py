@@ -4,6 +4,7 @@ import enum
 from collections.abc import Sequence
 
 import numpy as np
+import tensorflow as tf
 
 
 class Merge(enum.StrEnum):
@@ -40,3 +41,12 @@ class Merge(enum.StrEnum):
         shares = (np.array(sizes) / sum(sizes)) ** self.power
         with np.errstate(invalid="ignore"):
             return np.tensordot(shares, np.array(parts, np.float64), 1)
+
+    def assigned(self, before: tf.Tensor, merged: tf.Tensor) -> tf.Tensor:
+        """A weight's new value. Micro-batches whose values are summed give how they changed it."""
+        dtype = tf.as_dtype(before.dtype)
+        if not self.is_summed:
+            return tf.cast(merged, dtype)
+        if dtype.is_floating:
+            return before + tf.cast(merged, dtype)
+        return tf.cast(tf.cast(before, tf.int64) + tf.cast(tf.round(merged), tf.int64), dtype)

@@ -9,35 +9,34 @@ import numpy as np
 import tensorflow as tf
 
 from neurst_like import private
-from neurst_like.api.backend import Backend
 from neurst_like.api.source import Batch
 from neurst_like.data.batches import take
 from neurst_like.data.feed import BatchSpec, as_tensors
 from neurst_like.errors import ConfigError
+from neurst_like.step.core import loss_scale
+from neurst_like.step.core.layout import LOSS, WEIGHT, AppliedBy, Segment, sum_dtype
+from neurst_like.step.core.merge import Merge
+from neurst_like.step.core.phase import Carried, Finish, Phase, StepPlan, Update, Values
+from neurst_like.step.core.totals import Logs, TotalsFormat
+from neurst_like.step.front_end import FrontEnd, build_optimizer
 from neurst_like.step.keras_objective import KerasObjective
-from neurst_like.step.layout import LOSS, WEIGHT, Segment, sum_dtype
 from neurst_like.step.merging.metrics import MetricState
-from neurst_like.step.merging.probe import Arrays, Judge, Probe, batch_norm_ids, lively
-from neurst_like.step.merging.rules import Merge
-from neurst_like.step.merging.totals import Logs, TotalsFormat
+from neurst_like.step.merging.probe import Arrays, Probe, RuleChooser, batch_norm_ids, perturbed
+from neurst_like.step.objective.finish import finish, penalty
 from neurst_like.step.objective.forward import Forward, Scored
 from neurst_like.step.objective.shares import Shares
-from neurst_like.step.objective.update import Update, penalty
 from neurst_like.step.options import StepOptions
 from neurst_like.step.patterns import frozen_ids
-from neurst_like.step.phase import Carried, Phase, Program, StepDefinition, Values
 from neurst_like.step.tracing.scope import KeyedScope
 
 _TOTALS = "totals of the loss's divisors"
 
 
-class ObjectiveStep(StepDefinition):
-    def __init__(
-        self, forward: Forward, optimizer: keras.Optimizer, backend: Backend, options: StepOptions
-    ) -> None:
+class ObjectiveStep(FrontEnd):
+    def __init__(self, forward: Forward, optimizer: keras.Optimizer, options: StepOptions) -> None:
         self.optimizers = {"optimizer": optimizer}
         self._forward = forward
-        self._backend = backend
+        self._parameters = forward.parameters
         self._options = options
         self._examples: Batch = None
         self._term_rules: dict[bool, list[Merge]] = {}  # In evaluation, and in training.
@@ -52,54 +51,46 @@ class ObjectiveStep(StepDefinition):
         starts = [value for _, value in self._forward.metric_state.mapping({})]
         return ["loss", *self._forward.metric_results(starts)]
 
-    def rehearse(self, examples: Batch, for_training: bool, judge: Judge) -> None:
+    def build(self, examples: Batch, for_training: bool, chooser: RuleChooser) -> None:
         forward, few = self._forward, as_tensors(take(examples, slice(2)))
-        forward.build(few, self._backend.scope)
+        with self._parameters.building():
+            forward.build(few)
         is_first = not self._term_rules
         if for_training or is_first:
             self._examples = examples
         if is_first:
             forward.metric_state = MetricState(forward.metrics)
         scored, _ = self._once(few, training=False)
-        self._has_divisors |= any(term.divisor is not None for term in scored.terms)
         if is_first:
-            probe = self._probe(judge, False, scored, [])
+            probe = self._probe(chooser, False, scored, [])
             forward.metric_state.learn(probe)
             if not isinstance(forward.objective, KerasObjective):
                 finding = probe.within_batch("loss", [Merge.SUM])
-                judge.accept(finding._replace(merge=Merge.MEAN), "The task's loss")
+                chooser.accept(finding._replace(merge=Merge.MEAN), "The task's loss")
 
-    def training(self, spec: BatchSpec, sample: Batch, judge: Judge) -> Program:
+    def training(self, spec: BatchSpec, sample: Batch, chooser: RuleChooser) -> StepPlan:
         weights = self._forward.weights
         frozen = frozen_ids(self._forward.model.weights, self._options.freeze_variables)
         trainable = {id(weight) for weight in self._forward.model.trainable_weights} - frozen
         trained = [w for w in self._forward.model.trainable_weights if id(w) in trainable]
-        update = self._make_update(trained)
+        optimizer = self.optimizers["optimizer"]
+        build_optimizer(optimizer, trained, self._parameters, self._options)
         if True not in self._term_rules:
-            self._learn_training_rules(sample, frozen, judge)
-
-        def apply(local: int, values: Values, carried: Carried) -> Carried:
-            cost = update.apply(local, values)
-            if cost is None:
-                return {}
-            loss, weight = (tf.cast(values[segment], tf.float64) for segment in (LOSS, WEIGHT))
-            return {LOSS: loss + cost * weight}
-
+            self._learn_training_rules(sample, frozen, chooser)
         first, needs = self._counting_phase(spec, True)
         gradient = Phase(
-            functools.partial(self._gradient, spec, trainable, frozen, update),
-            [*weights, *update.scale_variables],
+            functools.partial(self._gradient, spec, trainable, frozen),
+            [*weights, *([optimizer.dynamic_scale] if loss_scale.is_dynamic(optimizer) else [])],
             needs,
-            apply,
-            sum_dtype(self._forward.model.weights),
+            [Finish(functools.partial(finish, self._forward.model, trained), optimizer)],
+            sum_dtype(weights),
             trains=True,
             has_gradient=True,
-            gathers=update.gathers,
-            scattered=update.scattered(weights),
         )
-        return Program([*first, gradient], self._totals(False), trained, update.back_off)
+        back_off = functools.partial(loss_scale.back_off, optimizer)
+        return StepPlan([*first, gradient], self._totals(False), trained, back_off)
 
-    def evaluation(self, spec: BatchSpec) -> Program:
+    def evaluation(self, spec: BatchSpec) -> StepPlan:
         weights = self._forward.weights
 
         def score(inputs: Sequence[tf.Tensor], arrays: Sequence[tf.Tensor], key: Any) -> Values:
@@ -107,11 +98,11 @@ class ObjectiveStep(StepDefinition):
                 return self._scored(scope, spec, arrays, key, inputs[len(weights) :], False)
 
         first, needs = self._counting_phase(spec, False)
-        return Program([*first, Phase(score, weights, needs)], self._totals(True))
+        return StepPlan([*first, Phase(score, weights, needs)], self._totals(True))
 
     def replay(self, batch: Batch, key: tf.Tensor) -> list[Any]:
         model = self._forward.model
-        values = [self._backend.copies(weight)[0].value() for weight in self._forward.weights]
+        values = list(map(self._parameters.value, self._forward.weights))
         with private.outside_strategy(), self._forward.scope(values, key) as scope:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 scope.watch(tape, model.trainable_weights)
@@ -120,26 +111,21 @@ class ObjectiveStep(StepDefinition):
             gradient = functools.partial(tape.gradient, loss)
             return [loss, *scope.gradients(gradient, model.trainable_weights)]
 
-    def _make_update(self, trained: Sequence[keras.Variable]) -> Update:
-        optimizer = self.optimizers["optimizer"]
-        return Update(self._forward.model, optimizer, trained, self._options, self._backend)
-
     def _gradient(
         self,
         spec: BatchSpec,
         trainable: set[int],
         frozen: set[int],
-        update: Update,
         inputs: Sequence[tf.Tensor],
         arrays: Sequence[tf.Tensor],
         key: tf.Tensor,
     ) -> Values:
         """One micro-batch's loss, metrics, assigned weights, and gradient of its summed loss."""
-        weights = self._forward.weights
-        end = len(weights) + len(update.scale_variables)
-        scale = update.loss_scale(inputs[len(weights) : end])
-        numbered = enumerate([*weights, *self._forward.tables])
-        trained = {index: w for index, w in numbered if id(w) in trainable}
+        weights, optimizer = self._forward.weights, self.optimizers["optimizer"]
+        is_dynamic = loss_scale.is_dynamic(optimizer)
+        scale = inputs[len(weights)] if is_dynamic else loss_scale.current(optimizer)
+        end = len(weights) + is_dynamic
+        trained = {index: w for index, w in enumerate(weights) if id(w) in trainable}
         with self._forward.scope(inputs[: len(weights)], key) as scope:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 scope.watch(tape, list(trained.values()))
@@ -157,7 +143,7 @@ class ObjectiveStep(StepDefinition):
                     value = tf.cast(scope.get_current_value(weight), tf.float64)
                     # As a change, so that the mean of large, equal statistics stays exact.
                     value -= tf.cast(inputs[index], tf.float64) if merge.is_summed else 0
-                    values[Segment("state", weight.path, tuple(weight.shape), index, merge)] = value
+                    values[Segment.of("state", weight, index, merge)] = value
         if all(gradient is None for gradient in gradients):
             raise ConfigError(
                 "The loss depends on no weight that is trainable and not frozen, so there is "
@@ -165,8 +151,10 @@ class ObjectiveStep(StepDefinition):
             )
         for (index, weight), gradient in zip(trained.items(), gradients, strict=True):
             if gradient is not None:
-                label, shape = f"the gradient of {weight.path}", tuple(weight.shape)
-                segment = Segment("gradient", label, shape, index, Merge.WEIGHTED)
+                applied_by = AppliedBy(optimizer, False) if weight.regularizer is None else None
+                segment = Segment.of(
+                    "gradient", weight, index, Merge.WEIGHTED, applied_by=applied_by
+                )
                 values[segment] = _unscaled(gradient, values[WEIGHT], scale)
         return values
 
@@ -209,10 +197,10 @@ class ObjectiveStep(StepDefinition):
                 scored = forward.score(scope, spec.nest(arrays), training)
             return shares.measured(scored, tf.shape(arrays[0])[0], key)
 
-        def total(local: int, values: Values, carried: Carried) -> Carried:
-            return {_TOTALS: shares.totals(values)}
+        def total(values: Values, carried: Carried) -> tuple[Update, Carried]:
+            return Update(), {_TOTALS: shares.totals(values)}
 
-        return [Phase(measure, forward.weights, update=total)], {_TOTALS: shares.spec}
+        return [Phase(measure, forward.weights, finishes=[Finish(total)])], {_TOTALS: shares.spec}
 
     def _totals(self, adds_penalty: bool) -> TotalsFormat:
         forward, state = self._forward, self._forward.metric_state
@@ -228,11 +216,13 @@ class ObjectiveStep(StepDefinition):
 
     def _once(self, batch: Any, training: bool) -> tuple[Scored, KeyedScope]:
         """Eagerly: one forward pass, to see which terms and assignments it has."""
-        values = [self._backend.copies(weight)[0].value() for weight in self._forward.weights]
+        values = list(map(self._parameters.value, self._forward.weights))
         with private.outside_strategy(), self._forward.scope(values, None) as scope:
-            return self._forward.score(scope, batch, training), scope
+            scored = self._forward.score(scope, batch, training)
+        self._has_divisors |= any(term.divisor is not None for term in scored.terms)
+        return scored, scope
 
-    def _learn_training_rules(self, sample: Batch, frozen: set[int], judge: Judge) -> None:
+    def _learn_training_rules(self, sample: Batch, frozen: set[int], chooser: RuleChooser) -> None:
         """Layers may add losses and assign to weights in training alone."""
         model, weights = self._forward.model, self._forward.weights
         scored, scope = self._once(as_tensors(sample), training=True)
@@ -241,19 +231,21 @@ class ObjectiveStep(StepDefinition):
         if not assigned and not scope.losses:
             self._term_rules[True] = self._term_rules[False][: len(scored.terms)]
             return
-        probe, rules = self._probe(judge, True, scored, assigned), []
+        probe, rules = self._probe(chooser, True, scored, assigned), []
         for index in assigned:
             weight = weights[index]
             subject = (
                 f"The weight {weight.path}, assigned{scope.lines[id(weight)] or ' by its layer'},"
             )
-            rules.append(judge.of_state(probe, ("state", index), subject))
-        self._state_rules = dict(zip(assigned, judge.agreed(rules), strict=True))
+            rules.append(chooser.of_state(probe, ("state", index), subject))
+        self._state_rules = dict(zip(assigned, chooser.agreed(rules), strict=True))
 
-    def _probe(self, judge: Judge, training: bool, seen: Scored, assigned: list[int]) -> Probe:
+    def _probe(
+        self, chooser: RuleChooser, training: bool, seen: Scored, assigned: list[int]
+    ) -> Probe:
         """A collective: probes the forward pass, and learns the rules of its terms."""
         forward, weights = self._forward, self._forward.weights
-        values, state = lively(weights, self._backend), forward.metric_state
+        values, state = perturbed(weights, self._parameters), forward.metric_state
         tracked = {id(v) for term in seen.terms if term.tracker for v in term.tracker.variables}
         metrics = {
             key: variable
@@ -276,12 +268,12 @@ class ObjectiveStep(StepDefinition):
 
         starts = {key: state.starts[key] for key in metrics}
         starts |= {("state", index): values[index].numpy() for index in assigned}
-        probe = Probe(run, self._examples, starts, forward.model, judge)
+        probe = Probe(run, self._examples, starts, forward.model, chooser)
         rules = [
-            term.merge or judge.of_loss(probe, ("term", index), term.name, extremes=True)
+            term.merge or chooser.of_loss(probe, ("term", index), term.name, extremes=True)
             for index, term in enumerate(seen.terms)
         ]
-        self._term_rules[training] = judge.agreed(rules)
+        self._term_rules[training] = chooser.agreed(rules)
         return probe
 
 

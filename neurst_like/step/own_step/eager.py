@@ -9,13 +9,21 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.data.feed import BatchSpec
-from neurst_like.step.layout import COUNT, LOSS, WEIGHT, Segment
+from neurst_like.step.core.layout import COUNT, LOSS, WEIGHT, Segment
+from neurst_like.step.core.merge import Merge
+from neurst_like.step.core.phase import (
+    Carried,
+    Finish,
+    PartialGradient,
+    Phase,
+    StepPlan,
+    Update,
+    Values,
+)
+from neurst_like.step.core.totals import Logs, TotalsFormat
 from neurst_like.step.merging.metrics import MetricState
-from neurst_like.step.merging.rules import Merge
-from neurst_like.step.merging.totals import Logs, TotalsFormat
-from neurst_like.step.phase import Carried, Phase, Program, Values
+from neurst_like.step.own_step.parts import ModelParts
 from neurst_like.step.tracing.scope import KeyedScope
-from neurst_like.step.train_step.parts import ModelParts
 
 
 class _SeedsOnly(KeyedScope):
@@ -45,15 +53,15 @@ def sources(parts: ModelParts, scope: KeyedScope, logs: Mapping[str, Any]) -> di
     return found
 
 
-def program(
+def plan(
     parts: ModelParts,
     method: str,
     state: MetricState,
     spec: BatchSpec,
     sample_logs: Mapping[Any, tf.Tensor],
     from_metrics: Mapping[Any, int],
-) -> Program:
-    """One phase, which only collects the micro-batches. Its update calls `method` on them all."""
+) -> StepPlan:
+    """One phase, which only collects the micro-batches. Its finish calls `method` on them all."""
     collected: list[tuple[Sequence[tf.Tensor], tf.Tensor]] = []
     others = [
         Segment("metric", name, tuple(value.shape))
@@ -65,29 +73,32 @@ def program(
         collected.append((arrays, key))
         return {LOSS: tf.zeros([]), WEIGHT: tf.cast(tf.shape(arrays[0])[0], tf.float32)}
 
-    def apply(optimizer: Any, _: Any, grads: Any, trainable_variables: Any = None) -> None:
-        variables = trainable_variables or private.optimized_variables(optimizer)
-        pairs = [
-            (tf.convert_to_tensor(gradient), variable)
-            for gradient, variable in zip(grads, variables, strict=True)
-            if gradient is not None and id(variable) not in parts.frozen
+    def apply(optimizer: keras.Optimizer, grads: Any, variables: list[Any]) -> None:
+        """At once, since the method goes on from the new weights."""
+        gradients = [
+            (v, PartialGradient(g.values, g.indices))
+            if parts.parameters.is_table(v)
+            else (v, tf.convert_to_tensor(g))
+            for g, v in zip(grads, variables, strict=True)
+            if g is not None and id(v) not in parts.frozen
         ]
-        if pairs:
-            parts.apply(optimizer, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+        if gradients:
+            finish = Finish(optimizer=optimizer, scaled=True)
+            with private.outside_stateless_scope():
+                parts.parameters.apply(finish, lambda _: (Update(gradients=gradients), {}), False)
 
-    def update(local: int, values: Values, carried: Carried) -> Carried:
+    def run(values: Values, carried: Carried) -> tuple[Update, Carried]:
         arrays, keys = zip(*collected[-int(values[COUNT][0]) :], strict=True)
         collected.clear()
         batch = spec.nest([tf.concat(pieces, 0) for pieces in zip(*arrays, strict=True)])
         for variable, start in state.mapping({}):
             variable.assign(start)
         scope = _SeedsOnly([], keys[0], parts.spare_seed)
-        for optimizer in parts.optimizers.values():
-            scope.intercept((optimizer, "apply"), lambda *a, o=optimizer, **k: apply(o, *a, **k))
+        scope.intercept_optimizers(parts.optimizers.values(), apply)
         with scope:
-            logs = getattr(parts.model, method)(batch)
-            found = {segment: tf.convert_to_tensor(logs[segment.label]) for segment in others}
-        return {**state.contributed([tf.convert_to_tensor(v) for v in state.variables]), **found}
+            logs = parts.call(method, batch)
+        found = state.contributed([tf.convert_to_tensor(v) for v in state.variables])
+        return Update(), found | {segment: logs[segment.label] for segment in others}
 
     def read(values: Mapping[Segment, np.ndarray]) -> Logs:
         with keras.StatelessScope(list(zip(state.variables, state.restored(values), strict=True))):
@@ -98,7 +109,8 @@ def program(
 
     across = [*state.across, *[Merge.LAST] * len(others)]
     totals = TotalsFormat([*state.segments, *others], across, read, has_loss=False)
-    return Program([Phase(collect, [], update=update, trains=True)], totals, parts.trained)
+    phase = Phase(collect, [], finishes=[Finish(run)], trains=True)
+    return StepPlan([phase], totals, parts.trained)
 
 
 def _results(parts: ModelParts) -> list[tuple[str, Any]]:

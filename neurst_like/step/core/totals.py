@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from neurst_like.step.layout import COUNT, LOSS, WEIGHT, Layout, Segment, examples_in
-from neurst_like.step.merging.rules import Merge
+from neurst_like.step.core.layout import COUNT, LOSS, WEIGHT, Layout, Segment, examples_in
+from neurst_like.step.core.merge import Merge
 
 Logs = dict[str, Any]
 Reader = Callable[[Mapping[Segment, np.ndarray]], Logs]

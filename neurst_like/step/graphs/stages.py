@@ -9,8 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from neurst_like.data.subgraphs import copy_ops
-from neurst_like.step.xla import Function, compiled
+from neurst_like.step.graphs.traced import Traced, backward_ops
+from neurst_like.step.graphs.xla import Function, compiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,17 +21,17 @@ class _Stage:
     takes: list[str]
     gives: list[str]
 
-    def copy(self, library: Any, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def copy(self, traced: Traced, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """In a graph: adds these ops, on `values`."""
-        return copy_ops(self.ops, library, dict(zip(self.takes, values, strict=True)), self.gives)
+        return traced.copy(self.ops, dict(zip(self.takes, values, strict=True)), self.gives)
 
 
-def staged(function: Any, order: Sequence[int], sample: Sequence[Any]) -> Function | None:
+def staged(function: Any, sample: Sequence[Any]) -> Function | None:
     """The traced `function` as a chain of XLA programs, or None if it can't be cut.
 
     Args:
-        function: Gives a list of parts, each a tensor or a nest of them.
-        order: The parts' indices, in the order in which they are wanted.
+        function: Gives lists of parts, in the order in which they are wanted. Each part, a tensor
+            or a nest of them, ends a stage.
         sample: Arguments that it takes.
     """
     graph = function.graph
@@ -39,25 +39,20 @@ def staged(function: Any, order: Sequence[int], sample: Sequence[Any]) -> Functi
     has_effects = any(op.type != "Assert" for op in graph.control_outputs)
     if has_effects or any(tensor.dtype == tf.resource for tensor in graph.inputs):
         return None
-    library = graph.as_graph_def().library
-    inputs, outputs = ([t.name for t in tensors] for tensors in (graph.inputs, graph.outputs))
-    parts = tf.nest.pack_sequence_as(function.structured_outputs, outputs)
-
-    def given(arguments: Sequence[Any]) -> list[Any]:
-        return [*tf.nest.flatten(arguments), *function.captured_inputs]
-
+    traced, outputs = Traced(function), [tensor.name for tensor in graph.outputs]
+    results = tf.nest.pack_sequence_as(function.structured_outputs, outputs)
     (whole,) = _cut(graph, [outputs])
-    if not _has_steady_shapes(whole, library, dict(zip(inputs, given(sample), strict=True))):
+    if not _has_steady_shapes(whole, traced, traced.arguments(sample)):
         return None
-    stages = _cut(graph, [tf.nest.flatten(parts[index]) for index in order])
-    programs = [_program(stage, graph, library) for stage in stages]
+    stages = _cut(graph, [tf.nest.flatten(part) for parts in results for part in parts])
+    programs = [_program(stage, traced) for stage in stages]
 
     def call(*arguments: Any) -> list[Any]:
-        values = dict(zip(inputs, given(arguments), strict=True))
+        values = traced.arguments(arguments)
         for stage, program in zip(stages, programs, strict=True):
-            results = program(*(values[name] for name in stage.takes))
-            values.update(zip(stage.gives, results, strict=True))
-        return tf.nest.map_structure(values.get, parts)
+            given = program(*(values[name] for name in stage.takes))
+            values.update(zip(stage.gives, given, strict=True))
+        return tf.nest.map_structure(values.get, results)
 
     return call
 
@@ -91,24 +86,21 @@ def _cut(graph: tf.Graph, groups: Sequence[Sequence[str]]) -> list[_Stage]:
     return stages
 
 
-def _has_steady_shapes(whole: _Stage, library: Any, sample: Mapping[str, Any]) -> bool:
+def _has_steady_shapes(whole: _Stage, traced: Traced, sample: Mapping[str, Any]) -> bool:
     """Whether all shapes follow from those of the arguments, and there are no loops' lists.
 
     XLA would compile a stage again for each new shape that the data gave, and can't hand a list
     on. The backward pass takes its shapes from the forward pass, though TensorFlow can't tell.
     """
-    backward: set[tf.Operation] = set()
-    for op in whole.ops:
-        if op.name.startswith("gradient_tape/") or any(t.op in backward for t in op.inputs):
-            backward.add(op)
+    backward = backward_ops(whole.ops)
     names = [tensor.name for op in whole.ops if op not in backward for tensor in op.outputs]
     with tf.Graph().as_default():
         values = [tf.compat.v1.placeholder(sample[n].dtype, sample[n].shape) for n in whole.takes]
-        copies = dataclasses.replace(whole, gives=names).copy(library, values)
+        copies = dataclasses.replace(whole, gives=names).copy(traced, values)
     return all(copy.shape.is_fully_defined() and copy.dtype != tf.variant for copy in copies)
 
 
-def _program(stage: _Stage, graph: tf.Graph, library: Any) -> Function:
-    tensors = map(graph.get_tensor_by_name, stage.takes)
+def _program(stage: _Stage, traced: Traced) -> Function:
+    tensors = map(traced.graph.get_tensor_by_name, stage.takes)
     signature = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
-    return compiled(lambda *values: stage.copy(library, values), True, signature)
+    return compiled(lambda *values: stage.copy(traced, values), True, signature)

@@ -5,16 +5,17 @@ the clock would let a busy machine change the result.
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import optree
 import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.errors import ConfigError
-from neurst_like.step.tracing.scope import users_line
+from neurst_like.private import patches
+from neurst_like.step.graphs.user_lines import users_line
 
 Function = Callable[..., Any]
 
@@ -56,7 +57,7 @@ def running_eagerly(wanted: bool) -> Iterator[None]:
 
 def without_breakpoints() -> contextlib.AbstractContextManager[None]:
     """For our own eager calls of a model, so that its `breakpoint()` stops in real steps alone."""
-    return private.replaced(sys, "breakpointhook", lambda *_, **__: None)
+    return patches.BREAKPOINT.during(lambda _: lambda *_, **__: None)
 
 
 def op_types(function: Any) -> set[str]:
@@ -111,14 +112,20 @@ def try_compiled(function: Function, arguments: Sequence[Any], required: bool) -
     return True
 
 
-def call_once(function: Callable[..., dict], use_xla: bool, *arguments: Any) -> dict:
-    """In a graph: calls `function` as one compiled function. Its dict may have any keys."""
-    keys: list[Any] = []
+def call_once(function: Function, use_xla: bool, *arguments: Any) -> Any:
+    """In a graph: calls `function` as one compiled function. It may return any nest of objects.
 
-    def listed() -> list[tf.Tensor]:
-        results = function(*arguments)
-        keys[:] = results
-        return list(results.values())
+    A tensor that it merely passes on doesn't enter it, and so may have a shape that varies.
+    """
+    if tf.config.functions_run_eagerly():
+        return function(*arguments)
+    returned: list[Any] = []
 
-    values = compiled(listed, use_xla)()
-    return dict(zip(keys, values, strict=True))
+    def made_tensors() -> dict[int, tf.Tensor]:
+        returned[:] = optree.tree_flatten(function(*arguments))
+        graph, leaves = tf.compat.v1.get_default_graph(), enumerate(returned[0])
+        return {i: x for i, x in leaves if tf.is_symbolic_tensor(x) and x.graph is graph}
+
+    made = compiled(made_tensors, use_xla)()
+    leaves, structure = returned
+    return structure.unflatten(made.get(index, leaf) for index, leaf in enumerate(leaves))

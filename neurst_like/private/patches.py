@@ -1,0 +1,92 @@
+"""The table of the functions of Keras and TensorFlow that the step replaces, and why.
+
+To find who replaces one, search for its name here. Methods that are replaced on a single optimizer
+or variable, to shard it, are in `sharding.py`.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+from keras.src import backend
+from keras.src.saving import saving_lib
+from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.ops import control_flow_util_v2
+
+from neurst_like.private.models import loss_reduction, replaced, tensorflow_function
+
+Wrap = Callable[[Any], Any]
+"""Takes the function that is there now, and gives the one to put in its place."""
+
+
+class Patch(NamedTuple):
+    """The place of one function."""
+
+    owner: Any
+    name: str
+
+    def during(self, wrap: Wrap) -> contextlib.AbstractContextManager[None]:
+        """Replaces it for the length of a block."""
+        return replaced(self.owner, self.name, wrap(getattr(self.owner, self.name)))
+
+    def install(self, wrap: Wrap) -> None:
+        """Replaces it for the rest of the process."""
+        setattr(self.owner, self.name, wrap(getattr(self.owner, self.name)))
+
+
+# While a model runs on a micro-batch. A stateless scope can't carry an assignment out of a branch
+# or a loop, and a draw that has no seed would not follow the micro-batch's key.
+COND = Patch(*tensorflow_function("cond"))
+WHILE_LOOP = Patch(*tensorflow_function("while_loop"))
+STATEFUL_SAMPLERS = {
+    name: Patch(*tensorflow_function(name))
+    for name in (
+        *("random_standard_normal", "truncated_normal", "random_uniform", "random_uniform_int"),
+        *("multinomial", "random_shuffle", "random_gamma", "random_poisson_v2"),
+    )
+}
+
+# While values are probed, these give constants. While a split table gets its initial values, they
+# give one block of the whole draw.
+STATELESS_SAMPLERS = {
+    name: Patch(*tensorflow_function(name))
+    for name in (
+        *("stateless_random_normal_v2", "stateless_truncated_normal_v2"),
+        *("stateless_random_uniform_v2", "stateless_random_uniform_int_v2"),
+    )
+}
+
+# While a model's own step runs. Its variables are tensors then, which a tape would not watch, and
+# its gradients, masked means and updates must be those of the whole batch.
+TAPE_ENTER = Patch(tf.GradientTape, "__enter__")
+TAPE_WATCH = Patch(tf.GradientTape, "watch")
+TAPE_WATCHED_VARIABLES = Patch(tf.GradientTape, "watched_variables")
+TAPE_GRADIENT = Patch(tf.GradientTape, "gradient")
+TAPE_JACOBIAN = Patch(tf.GradientTape, "jacobian")
+LOSS_REDUCTION = Patch(*loss_reduction())
+OPTIMIZER_APPLY = Patch(keras.Optimizer, "apply")  # And wherever an optimizer overrides it.
+
+# While the step is traced: the fused kernel for batch norm, and names that XLA's cache will know.
+BATCH_NORM_CALL = Patch(keras.layers.BatchNormalization, "call")
+FUNCTION_NAME = Patch(concrete_function, "_inference_name")
+BRANCH_NAME = Patch(control_flow_util_v2, "unique_fn_name")
+BRANCH_GRADIENT_NAME = Patch(control_flow_util_v2, "unique_grad_fn_name")
+
+# In our own eager calls of a model: no `breakpoint()` stops, and after a NaN each layer is watched.
+BREAKPOINT = Patch(sys, "breakpointhook")
+LAYER_CALL = Patch(keras.Layer, "__call__")
+
+# While a model is built or loaded with split tables, so that none is ever whole in memory.
+EMBEDDING_ADD_WEIGHT = Patch(keras.layers.Embedding, "add_weight")
+FITS_IN_MEMORY = Patch(saving_lib, "is_memory_sufficient")
+
+# From the first use of `sparse_updates` on: tables are read, saved and loaded by rows.
+EMBEDDING_CALL = Patch(keras.layers.Embedding, "call")
+EMBEDDING_SAVE = Patch(keras.layers.Embedding, "save_own_variables")
+EMBEDDING_LOAD = Patch(keras.layers.Embedding, "load_own_variables")
+
+# Always, under Keras 3.15, which adds a column to a square matrix as if it were a row.
+ADD = Patch(backend.numpy, "add")

@@ -1,0 +1,1 @@
+"""The step itself, which knows no feature. Start at `train_step.py`."""

@@ -1,0 +1,136 @@
+"""The interface of a reducer: how some values are added up, over micro-batches and replicas."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from neurst_like.api.backend import Backend
+from neurst_like.step.core.layout import Layout, Segment
+from neurst_like.step.core.phase import Values
+from neurst_like.step.core.replicas import on_each
+from neurst_like.step.hooks import StepHook
+
+Partial = tuple[tf.Tensor, ...]
+"""A reducer's sum over some of one replica's micro-batches."""
+Total = Any
+"""Its sum over the whole job."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchange:
+    """The collectives that a reducer may use. Lists have an entry for each local replica.
+
+    Attributes:
+        local_weight: Gives the loss's weight over one local replica's own micro-batches.
+        merged: For a reducer that `follows_loss`: takes a local replica, a segment and its sum,
+            and divides that as the segment's `merge` says.
+    """
+
+    backend: Backend
+    local_weight: Callable[[int], tf.Tensor] = NotImplemented
+    merged: Callable[[int, Segment, tf.Tensor], tf.Tensor] = NotImplemented
+
+    def each(self, function: Callable[..., Any], *arguments: Sequence[Any]) -> list[Any]:
+        """Calls `function(local replica, its arguments)` on each replica's device."""
+        return on_each(self.backend, function, *arguments)
+
+    def sum(self, vectors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        return vectors if self.backend.size == 1 else self.backend.sum_each(vectors)
+
+    def gather(self, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        return tensors if self.backend.size == 1 else self.backend.gather_each(tensors)
+
+
+class Reducer(StepHook, abc.ABC):
+    """Adds up some segments. The step calls the methods in the order in which they stand here.
+
+    Any state is the reducer's own, and goes into checkpoints through `state` and `restore`.
+
+    Attributes:
+        segments: The tensors that it carries.
+        takes_rows: Whether it joins rows, so that its sums grow. It gets sparse gradients as such.
+        is_merged: Whether its values have been divided by the loss's weight already.
+        follows_loss: Whether it must come after the bucket that has the loss's weight.
+        suits_xla: False if an update would see shapes that change from step to step.
+    """
+
+    segments: Sequence[Segment]
+    takes_rows = False
+    is_merged = False
+    follows_loss = False
+    suits_xla = True
+
+    @abc.abstractmethod
+    def pack(self, values: Values) -> list[Any]:
+        """In a micro-batch's compiled function: parts, each of which may leave once it is made."""
+
+    @abc.abstractmethod
+    def zero(self) -> Partial:
+        """The sum of no micro-batches."""
+
+    @abc.abstractmethod
+    def add(self, partial: Partial | None, parts: list[Any]) -> Partial:
+        """`partial`, if there is one, with one more micro-batch."""
+
+    @abc.abstractmethod
+    def reduce(self, partials: Sequence[Partial], exchange: Exchange) -> Sequence[Total]:
+        """Gives each local replica the total over the whole job."""
+
+    @abc.abstractmethod
+    def is_finite(self, total: Total) -> tf.Tensor:
+        """Whether all segments that must be finite are. Every replica must find the same."""
+
+    @abc.abstractmethod
+    def values(self, total: Total) -> list[Any]:
+        """The sum of each segment."""
+
+    def commit(self, local: int, total: Total) -> None:
+        """Updates one local replica's state, now that the step has been applied."""
+
+
+class AdaptiveReducer(Reducer):
+    """One whose total is of use only if its state suited the values. If not, they come again."""
+
+    @abc.abstractmethod
+    def fits(self, total: Total) -> tf.Tensor:
+        """Whether `total` can be used."""
+
+    @abc.abstractmethod
+    def adapt(self, total: Total, wanted: tf.Tensor | bool) -> None:
+        """If `wanted`, changes its state so that the same values will fit."""
+
+
+class BucketSum(Reducer):
+    """A flat buffer, which one collective sums. The one with the loss also carries the flags."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.segments = layout.segments
+
+    def pack(self, values: Values) -> list[Any]:
+        return [self.layout.join([values[segment] for segment in self.segments])]
+
+    @abc.abstractmethod
+    def reduce(
+        self, partials: Sequence[Partial], exchange: Exchange, flags: tf.Tensor | None = None
+    ) -> Sequence[Total]:
+        """Also sums `flags`, if there are any."""
+
+    def decode(self, total: Total) -> tf.Tensor:
+        """The summed vector, as floats. Any flags follow the values."""
+        return total
+
+    def flags(self, total: Total) -> tf.Tensor:
+        """The sum of the flags that `reduce` was given."""
+        return total[self.layout.size :]
+
+    def values(self, total: Total) -> list[tf.Tensor]:
+        return self.layout.split(self.decode(total))
+
+
+def all_finite(tensor: tf.Tensor) -> tf.Tensor:
+    """One pass and no buffer: a sum is finite only if all its terms are."""
+    return tf.math.is_finite(tf.reduce_sum(tensor))

@@ -1,0 +1,1 @@
+"""Traces, compiles and edits TensorFlow graphs. No other part of the step edits one."""

@@ -1,0 +1,34 @@
+"""Several replicas in the test's own process, for the step's logic. It is no test of an engine."""
+
+import tensorflow as tf
+
+from neurst_like import private
+from neurst_like.api.backend import Alone
+from neurst_like.cluster.topology import Topology
+
+
+class InMemory(Alone):
+    """A variable gets its other copies when the step first asks, and only the step updates them."""
+
+    name = "in_memory"
+
+    def __init__(self, replicas):
+        super().__init__(Topology(replicas=replicas))
+        self._copies = {}
+
+    @property
+    def devices(self):
+        return ("",) * self.size
+
+    def copies(self, variable):
+        if id(variable) not in self._copies:
+            first = private.storage(variable)
+            with tf.init_scope():
+                others = [tf.Variable(first.numpy(), trainable=False) for _ in self.devices[1:]]
+            for other in others:
+                private.pass_for(other, variable)
+            self._copies[id(variable)] = variable, [first, *others]
+        return self._copies[id(variable)][1]
+
+    def sum_each(self, vectors):
+        return [tf.add_n(list(vectors))] * self.size
