@@ -23,7 +23,7 @@ from neurst_like.launch.local.processes import LocalProcesses
 from neurst_like.launch.local.xla_cache import with_xla_cache
 from neurst_like.launch.restarts import Resized, Restarts
 from neurst_like.launch.signals import StopRequests
-from neurst_like.launch.watchdog import LONGEST_TICK, Watchdog
+from neurst_like.launch.watchdog import Watchdog
 from neurst_like.redaction import redact_file
 
 LAUNCHED_AT = "NEURST_LIKE_LAUNCHED_AT"
@@ -107,8 +107,7 @@ class _Attempt:
         self._processes = LocalProcesses(job, job.log_dir)
         self._resizing: str | None = None  # Why the job is to stop and go on at another size.
         self._names: dict[int, str] = {}
-        self._listened = 0.0  # Seconds, without those for which the launcher was suspended.
-        self._heard: dict[int, float] = {}  # Each rank's last heartbeat, on that clock.
+        self._listened_at = time.monotonic()
         self._done: set[int] = set()
         self._exited: set[int] = set()
         self._reports: dict[str, Message] = {}
@@ -156,7 +155,6 @@ class _Attempt:
             raise self._first_cause()
 
     def _watch(self) -> None:
-        last = time.monotonic()
         while not self._finished():
             if self._failing():
                 self._collect_failures()
@@ -167,10 +165,6 @@ class _Attempt:
                 raise self._first_cause()
             self._pass_on_signals()
             self._resize()
-            now = time.monotonic()
-            if not self._hosts_starting:
-                self._watchdog.advance(now - last)
-            last = now
             if self._watchdog.stalled():
                 raise self._stall_error()
             self._listen()
@@ -179,8 +173,8 @@ class _Attempt:
         """Has this host's surviving workers save the last finished step, and waits for one to."""
 
         def settled() -> bool:
-            heard = {r for r, at in self._heard.items() if self._listened - at < _SUSPECT_SECONDS}
-            awaited = heard.intersection(own_ranks).difference(self._rescued, self._exited)
+            silent = self._watchdog.silent(_SUSPECT_SECONDS)
+            awaited = set(own_ranks).difference(silent, self._rescued, self._exited)
             return any(self._rescued.values()) or not awaited or self._stops.forced
 
         if self._ranks == 1:
@@ -207,9 +201,9 @@ class _Attempt:
         return causes.first_cause(self._reports, self._deaths, self._lost_hosts(_SUSPECT_SECONDS))
 
     def _listen(self) -> None:
-        began = time.monotonic()
         wait_for_any([*self._processes.channels(), *self._rendezvous.sockets()])
-        self._listened += min(time.monotonic() - began, LONGEST_TICK)
+        before, self._listened_at = self._listened_at, time.monotonic()
+        self._watchdog.advance(self._listened_at - before, starting=self._hosts_starting > 0)
         self._handle(self._processes.receive(), remote=False)
         self._handle(self._rendezvous.receive(), remote=True)
 
@@ -228,7 +222,7 @@ class _Attempt:
             name, rank = message.pop("source", ("", None))
             match event := message.pop("event"):
                 case "heartbeat":
-                    self._names[rank], self._heard[rank] = name, self._listened
+                    self._names[rank] = name
                     self._watchdog.record(rank, **message)
                 case "signal" if remote and self._job.min_replicas:  # That host is being drained.
                     self._resizing = f"There was a signal to {name}."

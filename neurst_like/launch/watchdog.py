@@ -1,13 +1,14 @@
 """Tells a stalled job from a slow one, and says which ranks hold it up."""
 
 import dataclasses
+import math
 
 LONGEST_TICK = 2.0
 
 
 @dataclasses.dataclass
 class _Heartbeat:
-    received: float = 0.0
+    received: float = -math.inf
     ticks: int = 0
     collective_counter: int = 0
 
@@ -24,12 +25,15 @@ class Watchdog:
         self.training = False
         self._timeout = timeout
         self._heartbeats = {rank: _Heartbeat() for rank in range(ranks)}
-        self._clock = self._last_progress = 0.0
+        self._clock = self._started = self._last_progress = 0.0
 
-    def advance(self, seconds: float) -> None:
+    def advance(self, seconds: float, starting: bool = False) -> None:
+        """`starting` says that some host has yet to start its workers, which is no stall."""
         # A long gap means that the launcher was suspended too, which is no rank's fault.
         self._clock += min(seconds, LONGEST_TICK)
-        if not self.training and not self._waiting():
+        if starting:
+            self._started = self._clock
+        if starting or not (self.training or self._waiting()):
             self._last_progress = self._clock
 
     def record(self, rank: int, ticks: int, collective_counter: int) -> None:
@@ -38,15 +42,19 @@ class Watchdog:
             self._last_progress = self._clock
         self._heartbeats[rank] = _Heartbeat(self._clock, ticks, collective_counter)
 
+    def silent(self, seconds: float) -> list[int]:
+        """The ranks that have sent no heartbeat for that long, or none at all."""
+        return [r for r, beat in self._heartbeats.items() if self._clock - beat.received > seconds]
+
     def stalled(self) -> bool:
-        oldest = min(self._last_progress, *(beat.received for beat in self._heartbeats.values()))
-        return self._clock - oldest > self._timeout
+        if self._clock - self._started <= self._timeout:
+            return False
+        return bool(self.silent(self._timeout)) or self._clock - self._last_progress > self._timeout
 
     def stalled_ranks(self) -> list[int]:
         """The silent ranks; else those that the others wait for; else none, if all are waiting."""
-        beats = self._heartbeats
-        silent = [r for r, beat in beats.items() if self._clock - beat.received > self._timeout / 2]
-        return silent or [rank for rank in beats if rank not in self._waiting()]
+        awaited = [rank for rank in self._heartbeats if rank not in self._waiting()]
+        return self.silent(self._timeout / 2) or awaited
 
     def _waiting(self) -> list[int]:
         return [rank for rank, beat in self._heartbeats.items() if beat.collective_counter % 2]

@@ -35,3 +35,17 @@ def test_a_suspended_launcher_blames_no_rank():
     watchdog = watched(2, lambda second: [(second, 0), (second, 0)])
     watchdog.advance(3600)
     assert not watchdog.stalled()
+
+
+def test_a_rank_is_silent_if_its_heartbeat_is_old_or_never_came():
+    watchdog = watched(6, lambda second: [(0, 0) if second < 2 else None, None])
+    assert (watchdog.silent(5), watchdog.silent(3)) == ([1], [0, 1])
+
+
+def test_the_time_in_which_hosts_start_their_workers_is_no_stall():
+    watchdog = watched(0, None)
+    for second in range(110):
+        watchdog.advance(1, starting=second < 100)
+        assert not watchdog.stalled()
+    watchdog.advance(1)
+    assert watchdog.stalled()
