@@ -1,10 +1,13 @@
-"""One start of a job on some hosts, as the driver sees it. `host.py` lists the messages."""
+"""One start of a job's hosts, as the driver sees it. `host.py` lists the messages.
+
+It sends them their files and commands, and brings back what they write. Why a job failed is for the
+chief's supervisor to say: the driver adds only that a host has gone.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import queue
-import secrets
 import socket
 import sys
 import textwrap
@@ -15,33 +18,31 @@ from pathlib import Path
 
 from neurst_like.api.observer import Observer
 from neurst_like.checkpoints.store import Store
+from neurst_like.cluster import secret
 from neurst_like.console import show
 from neurst_like.errors import (
     EXIT_BAD_INPUT,
     EXIT_STOPPED,
     ConfigError,
-    Crash,
     Interrupted,
     Stopped,
     TrainingError,
     error_of,
 )
 from neurst_like.launch.channel import POLL_SECONDS, Channel, Message, wait_for_any
+from neurst_like.launch.hosts.joining import HostLost
 from neurst_like.launch.listener import Listener
 from neurst_like.launch.pools.host import CWD, RUN, serve, version
 from neurst_like.launch.pools.pool import Pool
 from neurst_like.launch.pools.transfer import COPY_EVENTS, Receiver, Sender
 from neurst_like.launch.pools.work import Work
+from neurst_like.launch.restarts import Resized
 from neurst_like.launch.signals import StopRequests
 from neurst_like.remote import layout
 
 _ASK_POOL_SECONDS = 1.0
 _COLLECT_SECONDS = 3.0
 _EXIT_SECONDS = 20.0
-
-
-class NodeLost(Crash):
-    """A host has gone without reporting how its command ended."""
 
 
 @dataclasses.dataclass
@@ -68,18 +69,10 @@ class _Host:
         return f"host {self.index} ({self.node})"
 
 
-def _precedence(host: _Host) -> tuple[bool, ...]:
-    """Bad input, then a death or a crash, which others report only as a loss, then the chief."""
-    return host.status != EXIT_BAD_INPUT, (host.status or 0) > 0, bool(host.error), host.index > 0
-
-
 class Attempt:
-    """`outgrown` says that the job was stopped because there is room for more hosts."""
-
     def __init__(
         self, work: Work, pool: Pool, size: int, observer: Observer, stops: StopRequests
     ) -> None:
-        self.outgrown = False
         self._work = work
         self._pool = pool
         self._size = size
@@ -90,10 +83,11 @@ class Attempt:
         self._failed: list[_Host] = []
         self._loss: str | None = None
         self._asked_to_stop = False
+        self._outgrown = False
 
     def run(self) -> None:
         """Returns if the command succeeded. Whatever the chief saved is then on the driver."""
-        key = secrets.token_hex()  # A new one, so that an earlier attempt's host can't come back.
+        key = secret.new()  # A new one, so that an earlier attempt's host can't come back.
         try:
             with self._listening(key) as address:
                 self._pool.start(self._size, functools.partial(serve, address, key))
@@ -121,14 +115,14 @@ class Attempt:
                         f"the Python that {request.launcher} runs there."
                     )
             if self._loss:
-                raise NodeLost(self._loss)
+                raise HostLost(self._loss)
             if time.monotonic() > deadline:
                 self._loss = (
                     f"Only {len(self._hosts)} of {self._size} hosts started in "
                     f"{request.join_timeout:g} s. Each needs {self._pool.resources}. Lower "
                     "--replicas, add nodes, or raise --join_timeout."
                 )
-                raise NodeLost(self._loss)
+                raise HostLost(self._loss)
         for host in self._hosts.values():
             if host.version != version():
                 raise ConfigError(
@@ -165,8 +159,7 @@ class Attempt:
                 if failure := self._pool.failure():
                     self._loss = f"A host was lost: {failure.strip().splitlines()[0]}"
                 elif self._work.run and not self._asked_to_stop and self._pool.room() > self._size:
-                    self._observer.notice("There is room for more replicas.")
-                    self.outgrown = True
+                    self._outgrown = True
                     self._ask_to_stop()
         # The chief knows the first cause, and exits within moments unless it is waiting for hosts.
         self._wait(lambda: chief.ended or self._loss is not None, _COLLECT_SECONDS)
@@ -223,15 +216,21 @@ class Attempt:
         if chief.status == 0:
             return None
         if chief.status == EXIT_STOPPED:
-            return Stopped(chief.error)
+            if self._outgrown and not self._stops:
+                return Resized("There is room for more replicas.")
+            # A signal that we did not send means that a node is being drained.
+            drained = self._work.request.elastic and not self._stops
+            return HostLost(chief.error) if drained else Stopped(chief.error)
         if self._loss:
-            return NodeLost(self._loss)
-        first = min(self._failed, key=_precedence)
-        assert first.status
-        if first.status < 0:
-            return NodeLost(f"Lost {first.title}: it died of signal {-first.status}.")
-        cause = first.error or f"the command exited with {first.status}. Its stderr is above."
-        return error_of(first.status, f"On {first.title}: {cause}")
+            return HostLost(self._loss)
+        for host in self._failed:
+            if host.status and host.status < 0:
+                return HostLost(f"Lost {host.title}: it died of signal {-host.status}.")
+        # A chief that we had to kill was still waiting for a host, which failed before it joined.
+        host = chief if chief.status else self._failed[0]
+        assert host.status
+        cause = host.error or f"the command exited with {host.status}. Its stderr is above."
+        return error_of(host.status, f"On {host.title}: {cause}")
 
     @contextlib.contextmanager
     def _listening(self, key: str) -> Iterator[tuple[str, int]]:

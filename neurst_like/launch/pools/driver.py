@@ -1,26 +1,31 @@
-"""Keeps a job going on a pool as nodes come and go."""
+"""Does for Ray and Spark what a cluster's scheduler does: starts a job's hosts, and replaces them.
+
+The job itself is the business of the supervisor on its chief, as under any launcher. That ends with
+its host, so when a node is lost all hosts are started again, as often as `Restarts` allows.
+"""
 
 import contextlib
 import time
+from pathlib import Path
 
 from neurst_like.api.observer import Observer
 from neurst_like.checkpoints.store import Store
-from neurst_like.errors import ConfigError, Interrupted, Stopped, TrainingError
-from neurst_like.launch.pools.attempt import Attempt, NodeLost
+from neurst_like.cluster.membership import Membership
+from neurst_like.errors import Interrupted, TrainingError
+from neurst_like.launch.job import Job
+from neurst_like.launch.pools.attempt import Attempt
 from neurst_like.launch.pools.pool import Pool
 from neurst_like.launch.pools.work import Work
+from neurst_like.launch.restarts import Restarts
 from neurst_like.launch.signals import StopRequests, ignoring_hangups
 from neurst_like.remote.layout import CHECKPOINTS
 
-_LOSSES_WITHOUT_PROGRESS = 5
 _NOTICE_SECONDS = 5.0
 
 
 def drive(work: Work, observer: Observer) -> None:
     """Makes attempts until one succeeds, or fails for a reason that no restart can fix."""
-    request, stops = work.request, StopRequests()
-    allowed = request.max_restarts + _LOSSES_WITHOUT_PROGRESS * request.elastic
-    losses, newest = 0, _newest_step(work)
+    request, stops, restarts = work.request, StopRequests(), Restarts(_whole_job(work))
     with ignoring_hangups():  # A local cluster's processes must outlive a terminal that closes.
         pool = request.pool()
     # Only now, since Ray and Spark install signal handlers of their own as they start.
@@ -30,23 +35,26 @@ def drive(work: Work, observer: Observer) -> None:
             observer.notice(
                 f"Starting {size} host(s) on {request.launcher}, each with {pool.resources}."
             )
-            attempt = Attempt(work, pool, size, observer, stops)
             try:
-                attempt.run()
+                Attempt(work, pool, size, observer, stops).run()
                 return
-            except (ConfigError, Interrupted):
-                raise
             except TrainingError as error:
-                if attempt.outgrown and not stops and not isinstance(error, NodeLost):
-                    continue
-                # A signal that we did not send means that a node is being drained.
-                drained = request.elastic and isinstance(error, Stopped)
-                if request.elastic and newest != (newest := _newest_step(work)):
-                    losses = 0
-                if stops or not (drained or isinstance(error, NodeLost)) or losses >= allowed:
+                if stops or not (restarting := restarts.after(error, _newest_step(work))):
                     raise
-                losses += 1
-                observer.warn(f"{str(error).splitlines()[0]}\nRestarting.")
+                observer.warn(f"{str(error).splitlines()[0]}\n{restarting}")
+
+
+def _whole_job(work: Work) -> Job:
+    request = work.request
+    return Job(
+        request.backend,
+        request.replicas,
+        work.command,
+        Path(),
+        max_restarts=request.max_restarts,
+        cluster=Membership(request.launcher, hosts=request.demand.most),
+        min_replicas=request.min_replicas if request.elastic else None,
+    )
 
 
 def _await_room(work: Work, pool: Pool, observer: Observer, stops: StopRequests) -> int:
@@ -68,5 +76,5 @@ def _await_room(work: Work, pool: Pool, observer: Observer, stops: StopRequests)
     return size
 
 
-def _newest_step(work: Work) -> list[int]:
-    return Store(work.run.path / CHECKPOINTS).steps()[-1:] if work.run else []
+def _newest_step(work: Work) -> int:
+    return max(Store(work.run.path / CHECKPOINTS).steps(), default=0) if work.run else 0

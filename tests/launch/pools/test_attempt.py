@@ -1,12 +1,14 @@
 """The driver and its hosts, with threads for nodes. Each host runs the real command."""
 
 import concurrent.futures
+import re
 
 import pytest
 
 from neurst_like.console import Console
 from neurst_like.errors import ConfigError, TrainingError
 from neurst_like.launch.pools import attempt
+from neurst_like.launch.pools.driver import drive
 from neurst_like.launch.pools.pool import Pool
 from neurst_like.launch.pools.project import Project
 from neurst_like.launch.pools.work import Request, Work
@@ -23,13 +25,11 @@ if "--host_index=1" in sys.orig_argv:
 class Threads(Pool):
     address, cpus, resources = "127.0.0.1", 1, "a thread"
 
-    def __init__(self):
-        self._executor = concurrent.futures.ThreadPoolExecutor()
-
     def room(self):
         return 2
 
     def start(self, hosts, function):
+        self._executor = concurrent.futures.ThreadPoolExecutor()
         self._calls = [self._executor.submit(function, index, "") for index in range(hosts)]
 
     def failure(self):
@@ -67,3 +67,23 @@ def test_a_host_that_fails_without_an_error_has_its_stderr_shown(tmp_path, monke
     assert caught.value.exit_status == 3
     shown = capsys.readouterr().err
     assert shown == "host 1: libcuda.so.1 is damaged\nhost 1: and has no newline\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "warnings"),
+    [
+        ({}, []),
+        ({"max_restarts": 1}, ["Restarting (1 of 1)."]),
+        ({"min_replicas": 1, "max_restarts": 1}, ["Restarting."] * 5 + ["Restarting (1 of 1)."]),
+    ],
+)
+def test_a_lost_host_is_replaced_as_often_as_under_any_launcher(
+    tmp_path, monkeypatch, capsys, flags, warnings
+):
+    (tmp_path / "sitecustomize.py").write_text("import os\nos.kill(os.getpid(), 9)\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(Request, "pool", lambda request: Threads())
+    work = Work(Request("ray", "horovod", 2, **flags), "run", [], Project(str(tmp_path), {}))
+    with pytest.raises(TrainingError, match=r"Lost host .*: it died of signal 9"):
+        drive(work, Console())
+    assert re.findall(r"Restarting.*", capsys.readouterr().err) == warnings
