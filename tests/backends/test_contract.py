@@ -133,6 +133,17 @@ def test_bytes_arrive_whether_or_not_they_all_fit_in_the_roll_call(backend, repl
         assert process["at the edge"] == [[room] + [room] * others, [room] + [room + 1] * others]
 
 
+@groups(2, only=MULTI_PROCESS)
+def test_a_barrier_waits_for_the_last_process(backend, replicas):
+    assert outcome(backend, replicas, "barrier") == [True, True]
+
+
+@groups(2, only=MULTI_PROCESS)
+def test_a_pickle_never_meets_a_call_for_plain_values(backend, replicas):
+    for message in outcome(backend, replicas, "pickle_meets_plain"):
+        assert "all are exchanging objects, but not the same one" in message
+
+
 @groups(1, 2, 3)
 def test_shards_hold_each_element_once(backend, replicas):
     shards = [process["shard"] for process in outcome(backend, replicas, "by_process")]
@@ -141,10 +152,10 @@ def test_shards_hold_each_element_once(backend, replicas):
 
 
 @groups(1, 2, 3)
-def test_gather_takes_payloads_of_any_length(backend, replicas):
+def test_plain_values_of_any_length_arrive(backend, replicas):
     processes = outcome(backend, replicas, "by_process")
     for process in processes:
-        assert process["gathered"] == repr([["x" * 1500 * rank] for rank in range(len(processes))])
+        assert process["gathered"] == repr([("x" * 1500 * rank,) for rank in range(len(processes))])
 
 
 @groups(1, 2, 3)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 import pickle
+import re
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import neurst_like
 from neurst_like.cluster.topology import Topology
 from neurst_like.collectives import plain
 from neurst_like.collectives.peers import CollectiveKind
@@ -72,3 +74,13 @@ def test_a_reader_makes_no_other_object_and_imports_nothing(form, monkeypatch):
 def test_a_pickle_is_not_read():
     with pytest.raises(UnicodeDecodeError):
         plain.loads(pickle.dumps([1]))
+
+
+def test_the_package_leaves_the_pickling_calls_to_its_users():
+    """Its own values go through `backend.peers`."""
+    package = Path(neurst_like.__file__).parent
+    call = re.compile(r"backend(\(\))?\.(all_gather|broadcast)_object")
+    # A pattern's ** does not follow the links to backends/ and tasks/.
+    paths = [path for top in package.glob("*/") for path in top.rglob("*.py")]
+    assert package / "backends/horovod.py" in paths
+    assert [path for path in paths if call.search(path.read_text())] == []

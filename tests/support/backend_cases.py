@@ -1,6 +1,7 @@
 """More of support.cases: the collectives. tests/backends/test_contract.py judges them."""
 
 import os
+import time
 from unittest import mock
 
 import keras
@@ -57,12 +58,12 @@ def by_process(backend, folder):
     return {
         "devices": backend.device_names(),
         "shard": listed(list(backend.shard_dataset(tf.data.Dataset.range(7)))),
-        "gathered": repr(backend.gather(("x" * 1500 * backend.rank,))),
+        "gathered": repr(backend.peers.all_gather_object(("x" * 1500 * backend.rank,))),
         "objects": list(map(repr, backend.all_gather_object(mine))),
         "object": repr(backend.broadcast_object(mine, backend.topology.processes - 1)),
         "room": room,
         "at the edge": [
-            [part.count(index) for index, part in enumerate(backend.exchange(own[:length]))]
+            [part.count(index) for index, part in enumerate(backend.peers.exchange(own[:length]))]
             for length in (room, room + 1)
         ],
         "cpus": sorted(os.sched_getaffinity(0)),
@@ -262,6 +263,24 @@ def own_train_step(backend, folder):
         return listed(model.w.numpy())
 
     return {"held": fit(True), "hidden": fit(False)}
+
+
+@case(2, only=MULTI_PROCESS)
+def barrier(backend, folder):
+    if not backend.is_chief:
+        time.sleep(0.3)
+        folder.touch()
+    backend.barrier()
+    return folder.exists()
+
+
+@case(2, only=MULTI_PROCESS)
+def pickle_meets_plain(backend, folder):
+    sender = backend.peers if backend.is_chief else backend
+    try:
+        return sender.all_gather_object(1)
+    except TrainingError as error:
+        return str(error)
 
 
 @case(2, only=MULTI_PROCESS)
