@@ -37,20 +37,14 @@ class Preprocessing:
 
     def reseed(self, seed: int | None) -> None:
         """Makes the draws that follow depend on `seed` alone. The next batch is traced anew."""
-
-        def seeded(*parts: Any) -> Any:
-            if seed is not None:
-                tf.compat.v1.get_default_graph().seed = seed
-            return self._function(*parts)
-
-        # Traced, as in tf.data: KerasHub's tokenizers run other code when called eagerly.
-        self._traced = tf.function(seeded, reduce_retracing=True)
+        self._seed = seed
+        self._traces: dict[str, Any] = {}
 
     def is_random(self, batch: Batch) -> bool:
         """Whether data like `batch` may come out otherwise each time that it is preprocessed."""
         if not self._applies(batch):
             return False
-        nodes = private.nodes_of(self._traced.get_concrete_function(*_as_arguments(batch)))
+        nodes = private.nodes_of(self._traced(_as_arguments(batch)))
         named = {node.op for node in nodes if any(part in node.op for part in _RANDOM_OPS)}
         return any(map(private.is_stateful, named))
 
@@ -58,7 +52,7 @@ class Preprocessing:
         if not self._applies(batch):
             return batch
         with tf.device("CPU:0"):
-            done = self._traced(*_as_arguments(batch))
+            done = self._traced(arguments := _as_arguments(batch))(*arguments)
         batch = done if isinstance(done, tuple) else (done,)
         return optree.tree_map(np.asarray, batch)
 
@@ -81,9 +75,25 @@ class Preprocessing:
         if not self.exists or not has_text((x,)):
             return x, y, sample_weight
         source = ArraySource((x, y, sample_weight))
-        is_random = self.is_random(source.read(np.zeros(1, np.int64)))
-        arrays = source.read(np.arange(len(source))) if is_random else self._whole(source)
-        return keras.utils.unpack_x_y_sample_weight(arrays)
+        if not self.is_random(source.read(np.zeros(1, np.int64))):
+            return keras.utils.unpack_x_y_sample_weight(self._whole(source))
+        # Keras's adapter takes text as objects, and neither as a list nor as NumPy's strings.
+        arrays = source.read(np.arange(len(source)))
+        return optree.tree_map(lambda a: a.astype(object) if a.dtype.kind in "SU" else a, arrays)
+
+    def _traced(self, arguments: Any) -> Any:
+        """Traced, as in tf.data: KerasHub's tokenizers run other code when called eagerly."""
+
+        def seeded(*parts: Any) -> Any:
+            if self._seed is not None:
+                tf.compat.v1.get_default_graph().seed = self._seed
+            return self._function(*parts)
+
+        specs = optree.tree_map(lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype), arguments)
+        if (key := repr(specs)) not in self._traces:
+            with tf.device("CPU:0"):
+                self._traces[key] = tf.function(seeded).get_concrete_function(*specs)
+        return self._traces[key]
 
     def _whole(self, source: Source) -> Batch:
         return concatenate([self.of_batch(batch) for batch in in_order(source, _ROWS_AT_ONCE)])

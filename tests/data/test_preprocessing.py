@@ -9,6 +9,7 @@ from neurst_like import GradAccumModel, KerasTask, SupervisedTask, Trainer, from
 from neurst_like.api.backend import Alone
 from neurst_like.data.cut import Cut
 from neurst_like.data.datasets import as_data, one_pass
+from neurst_like.data.reading.epochs import Epochs
 from support.presets import labelled, preset, write_table
 from support.problems import assert_close
 
@@ -110,3 +111,11 @@ def test_a_masked_models_masks_are_drawn_anew_in_each_epoch_and_follow_the_seed(
     first, second = masks(2)
     assert first != second
     assert masks(1) == [first]
+
+
+def test_fit_masks_a_list_of_texts_anew_in_each_epoch():
+    model = from_preset("MaskedLM", preset("bert"))
+    model.preprocessor.sequence_length, model.preprocessor.mask_selection_rate = 12, 0.5
+    epochs = Epochs.of(model, TEXTS)
+    first, second, again = (list(epochs.read(seed))[0][0]["token_ids"] for seed in (0, 1, 0))
+    assert first.tolist() == again.tolist() != second.tolist()
