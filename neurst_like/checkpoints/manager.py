@@ -19,7 +19,7 @@ from neurst_like.checkpoints.state import SOLE_OPTIMIZER, TrainState
 from neurst_like.checkpoints.store import Store
 from neurst_like.cluster import memory
 from neurst_like.errors import ConfigError
-from neurst_like.step.patterns import listed
+from neurst_like.step.transforms.patterns import listed
 
 # Training waits for a larger state to be written, since an update would copy what is still held.
 _MOST_BYTES_HELD_TWICE = 256 << 20

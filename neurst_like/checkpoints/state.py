@@ -19,9 +19,9 @@ from neurst_like.checkpoints.names import MODEL, OPTIMIZERS
 from neurst_like.collectives.checksums import checksums
 from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.errors import ConfigError, NotFiniteError, TrainingError
-from neurst_like.step.patterns import listed
 from neurst_like.step.sharding import shards
 from neurst_like.step.sharding.rows import matrix_shape
+from neurst_like.step.transforms.patterns import listed
 
 SOLE_OPTIMIZER = "optimizer"
 _VALUES_AT_ONCE = 1 << 22

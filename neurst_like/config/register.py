@@ -12,10 +12,10 @@ from neurst_like import readers, tracking
 from neurst_like.data.service import DataService
 from neurst_like.errors import ConfigError, require_positive
 from neurst_like.run_folder.weights import WarmStart
-from neurst_like.step.lora import LoRA
-from neurst_like.step.pruning import Pruning
 from neurst_like.step.reducers.compression import PowerSGD, SixteenBits
 from neurst_like.step.reducers.local_steps import LocalSteps
+from neurst_like.step.transforms.lora import LoRA
+from neurst_like.step.transforms.pruning import Pruning
 from neurst_like.tasks import catalogue
 from neurst_like.tasks.digits import digits_data, digits_model
 from neurst_like.tasks.keras_task import KerasTask

@@ -16,8 +16,8 @@ import safetensors.numpy
 from neurst_like import files
 from neurst_like.checkpoints.state import sha256_of
 from neurst_like.errors import ConfigError
-from neurst_like.step.lora import adaptable_layers, adapted_layers, add_factors
-from neurst_like.step.patterns import base_of
+from neurst_like.step.transforms.lora import adaptable_layers, adapted_layers, add_factors
+from neurst_like.step.transforms.patterns import base_of
 
 SUFFIX = ".safetensors"
 NAME = f"adapter{SUFFIX}"

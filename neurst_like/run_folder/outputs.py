@@ -24,8 +24,8 @@ from neurst_like.reports.page import write_report
 from neurst_like.reports.runs import SAMPLES
 from neurst_like.run_folder import adapter
 from neurst_like.run_folder.samples import write_samples
-from neurst_like.step.patterns import base_of
 from neurst_like.step.sharding import shards
+from neurst_like.step.transforms.patterns import base_of
 
 METRICS = "metrics.jsonl"
 MODEL = "model.keras"

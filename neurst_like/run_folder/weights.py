@@ -23,7 +23,7 @@ from neurst_like.readers.models import open_model
 from neurst_like.remote.mirror import fetched
 from neurst_like.run_folder import adapter, outputs
 from neurst_like.run_folder.adapter import InBase, Named
-from neurst_like.step.patterns import listed, selected
+from neurst_like.step.transforms.patterns import listed, selected
 
 _LORA_FACTOR = re.compile(r"(.*)/lora_(kernel|embeddings)_[ab]")
 

@@ -23,12 +23,12 @@ from neurst_like.step.graphs.recompute import recomputing
 from neurst_like.step.graphs.stages import staged
 from neurst_like.step.hooks import StepHook
 from neurst_like.step.options import StepOptions
-from neurst_like.step.pruning import Pruner
 from neurst_like.step.reducers import rows
 from neurst_like.step.reducers.base import FloatSum
 from neurst_like.step.reducers.exact import ExactSum
 from neurst_like.step.reducers.extremes import Extremes
 from neurst_like.step.step import Explain, Step
+from neurst_like.step.transforms.pruning import Pruner
 
 _MOST_MICRO_BATCHES = 1 << 12
 

@@ -69,7 +69,7 @@ def _parameters(model: keras.Model, backend: Backend, options: StepOptions) -> P
 class Learner:
     """Trains `model` on `objective`. Both `Trainer` and `GradAccumModel` stand on it.
 
-    Call `rehearse` for each split of the data, and then `make_step` or `make_evaluator`.
+    Call `build` for each split of the data, and then `make_step` or `make_evaluator`.
     """
 
     def __init__(
@@ -145,7 +145,7 @@ class Learner:
         """The keys of a step's logs, or of an evaluation's."""
         return self._front_end.logged_names(training)
 
-    def rehearse(self, examples: Batch, split: str, observer: Observer) -> None:
+    def build(self, examples: Batch, split: str, observer: Observer) -> None:
         """A collective: builds what waits for shapes, and finds out now if the data doesn't fit.
 
         `examples` are the first few of the split, and should differ from each other.

@@ -3,9 +3,9 @@
 import dataclasses
 
 from neurst_like.errors import ConfigError, require_kind, require_positive
-from neurst_like.step.lora import LoRA
-from neurst_like.step.pruning import Pruning
 from neurst_like.step.reducers.compression import Compression
+from neurst_like.step.transforms.lora import LoRA
+from neurst_like.step.transforms.pruning import Pruning
 
 _MOST_MICRO_BATCHES = 1 << 16  # A step's input is held in memory, one array a micro-batch.
 _SWITCHES = (

@@ -52,7 +52,7 @@ class Evaluation:
         self._rounds = Rounds(data, self._backend, CollectiveKind.EVALUATE, 0, *cut)
         self.length = self._rounds.length
         examples = self._rounds.first_examples if examples is None else examples
-        programs.rehearse(examples, split, observer)
+        programs.build(examples, split, observer)
 
     def __call__(self, callbacks: Callbacks | None = None) -> Logs:
         with self.scored(callbacks) as logs:

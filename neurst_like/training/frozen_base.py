@@ -10,7 +10,7 @@ from neurst_like.checkpoints import layer_state
 from neurst_like.checkpoints.identity import require_same_on_all_ranks
 from neurst_like.checkpoints.state import sha256_of, share
 from neurst_like.run_folder.weights import WarmStart
-from neurst_like.step.patterns import base_of
+from neurst_like.step.transforms.patterns import base_of
 
 
 def warm_start_base(

@@ -18,8 +18,8 @@ from neurst_like.cluster import memory
 from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.feed import InputChunk
 from neurst_like.errors import NotFiniteError, Stopped
-from neurst_like.step.patterns import base_of
 from neurst_like.step.step import Outcome, Stop
+from neurst_like.step.transforms.patterns import base_of
 from neurst_like.training.callbacks import Callbacks, Logs
 from neurst_like.training.feed import Feed
 from neurst_like.training.model_edits import Edits, ModelEdits

@@ -12,18 +12,23 @@ from neurst_like.checkpoints import identity, layer_state
 from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.feed import BatchSpec
 from neurst_like.errors import ConfigError
+from neurst_like.step.class_weights import ClassWeight
 from neurst_like.step.evaluator import Evaluator
 from neurst_like.step.hooks import StepHook
 from neurst_like.step.keras_objective import KerasObjective
 from neurst_like.step.learner import Learner, own_methods
 from neurst_like.step.options import StepOptions
-from neurst_like.step.patterns import listed
 from neurst_like.step.step import Step
+from neurst_like.step.transforms.patterns import listed
 from neurst_like.training.progress.startup import announced
 
 
 def compiled_learner(
-    model: keras.Model, backend: Backend, options: StepOptions, jit_compile: bool | str
+    model: keras.Model,
+    backend: Backend,
+    options: StepOptions,
+    jit_compile: bool | str,
+    class_weight: ClassWeight | None = None,
 ) -> Learner:
     """What trains a model as it was compiled.
 
@@ -33,10 +38,17 @@ def compiled_learner(
     if model.run_eagerly:
         options = dataclasses.replace(options, run_eagerly=True)
     if own_methods(model) or getattr(model, "optimizer", None) is None:
-        return Learner.of_compiled(model, backend, options, jit_compile)
+        return Learner.of_compiled(model, backend, options, jit_compile, class_weight)
     objective = KerasObjective(model, **private.compiled_terms(model))
     return Learner(
-        model, objective, model.optimizer, backend, options, jit_compile, auto_scale_loss=False
+        model,
+        objective,
+        model.optimizer,
+        backend,
+        options,
+        jit_compile,
+        auto_scale_loss=False,
+        class_weight=class_weight,
     )
 
 
@@ -54,7 +66,7 @@ class Programs:
 
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
-        self._rehearsed: set[tuple[str, BatchSpec]] = set()
+        self._built: set[tuple[str, BatchSpec]] = set()
         self._steps: dict[tuple[BatchSpec, int | None], Step] = {}
         self._evaluators: dict[BatchSpec, Evaluator] = {}
         self._hooks: list[StepHook] = []
@@ -94,12 +106,12 @@ class Programs:
         self.step(*self._current_key, observer)
         return True
 
-    def rehearse(self, examples: Batch, split: str, observer: Observer) -> None:
+    def build(self, examples: Batch, split: str, observer: Observer) -> None:
         """Builds whatever waits for shapes, and refuses data that doesn't fit."""
-        if (key := (split, BatchSpec(examples, (0,)))) not in self._rehearsed:
+        if (key := (split, BatchSpec(examples, (0,)))) not in self._built:
             with announced(observer, f"trying the model on the {split} data"):
-                self.learner.rehearse(examples, split, observer)
-            self._rehearsed.add(key)
+                self.learner.build(examples, split, observer)
+            self._built.add(key)
 
     def step(self, spec: BatchSpec, count: int | None, observer: Observer) -> Step:
         """A collective: the step for `count` micro-batches of `spec`, or for any number if None."""

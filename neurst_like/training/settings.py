@@ -23,11 +23,11 @@ from neurst_like.data.service import DataService
 from neurst_like.errors import ConfigError, require_kind, require_positive, suggest
 from neurst_like.run_folder.weights import WarmStart
 from neurst_like.step.learner import Learner
-from neurst_like.step.lora import LoRA
 from neurst_like.step.options import StepOptions
-from neurst_like.step.pruning import Pruning
 from neurst_like.step.reducers.compression import Compression
 from neurst_like.step.tables.layers import sharded_embeddings
+from neurst_like.step.transforms.lora import LoRA
+from neurst_like.step.transforms.pruning import Pruning
 from neurst_like.training import callbacks
 from neurst_like.training.monitors import KeepBest
 from neurst_like.training.programs import compiled_learner
@@ -180,7 +180,7 @@ def learner(
     if objective is not task:
         _refuse_unused(s, own_optimizer=objective is None)
     if objective is None:
-        return compiled_learner(model, backend, options, jit_compile)
+        return compiled_learner(model, backend, options, jit_compile, s.class_weight)
     optimizer = _fresh_optimizer(s.optimizer)
     return Learner(
         model, objective, optimizer, backend, options, jit_compile, class_weight=s.class_weight
@@ -190,7 +190,6 @@ def learner(
 def _refuse_unused(settings: Settings, own_optimizer: bool) -> None:
     """For a task whose loss Keras or the model reduces, and not the task."""
     instead = {
-        "class_weight": "Give the data sample weights.",
         "micro_batch_tokens": "Its rows of padding would count as examples. Use micro_batch_size.",
     }
     if own_optimizer:

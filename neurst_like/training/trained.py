@@ -48,7 +48,7 @@ def opened(
     if from_config:
         if not learner.model.built or not learner.model.weights:
             data = split_data(task, "train", learner.model)
-            learner.rehearse(next(one_pass(data, 8)), "train", observer)
+            learner.build(next(one_pass(data, 8)), "train", observer)
         if chosen.lora and chosen.warm_start and backend.is_chief and file.suffix != ".keras":
             chosen.warm_start.load(learner.model, observer)  # It may have given the frozen base.
         load = functools.partial(weights.load_all, learner.model, file, observer)

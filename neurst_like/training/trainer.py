@@ -27,9 +27,9 @@ from neurst_like.redaction import redact
 from neurst_like.remote.mirror import working_folder
 from neurst_like.run_folder import assets, data_summary, held_out
 from neurst_like.run_folder.outputs import Outputs, Result, weights_sha256
-from neurst_like.step.patterns import base_of
 from neurst_like.step.step import Stop
 from neurst_like.step.tables import storage
+from neurst_like.step.transforms.patterns import base_of
 from neurst_like.training import settings
 from neurst_like.training.callbacks import Callbacks, as_list
 from neurst_like.training.facts import callback_facts, loss_facts, run_facts
@@ -161,7 +161,7 @@ class Trainer(settings.Settings):
             observer.notice(batches.note)
         learner = settings.learner(self, task, model, backend, batches.varying_axes)
         programs = Programs(learner)
-        programs.rehearse(batches.first_examples(), "train", observer)
+        programs.build(batches.first_examples(), "train", observer)
         rows = functools.partial(settings.rows_at_once, self)
         validate = Validation(task, programs, rows, observer)
         for read in (data_read := summaries_of(batches.source, validate.data)):

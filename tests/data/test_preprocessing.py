@@ -117,5 +117,5 @@ def test_fit_masks_a_list_of_texts_anew_in_each_epoch():
     model = from_preset("MaskedLM", preset("bert"))
     model.preprocessor.sequence_length, model.preprocessor.mask_selection_rate = 12, 0.5
     epochs = Epochs.of(model, TEXTS)
-    first, second, again = (list(epochs.read(seed))[0][0]["token_ids"] for seed in (0, 1, 0))
+    first, second, again = (x["token_ids"] for n in (0, 1, 0) for x, *_ in epochs.read(n))
     assert first.tolist() == again.tolist() != second.tolist()

@@ -12,10 +12,10 @@ from gpu import walk
 from keras import layers, ops
 from tensorflow.python.framework import config
 
-from neurst_like.step.pruning import Pruning
 from neurst_like.step.reducers.compression import PowerSGD, SixteenBits
 from neurst_like.step.reducers.local_steps import LocalSteps
 from neurst_like.step.step import Step
+from neurst_like.step.transforms.pruning import Pruning
 from support import own_models, problems
 from support.recipes import Tracker
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 from keras.optimizers import SGD, LossScaleOptimizer
 
-from neurst_like import ConfigError, GradAccumModel, LoRA
+from neurst_like import ConfigError, GradAccumModel, KerasTask, LoRA, Trainer
 from neurst_like.api.backend import Alone
 from neurst_like.step.sharding import shards
 from neurst_like.step.sharding.scatter import ScatteredSum
@@ -173,6 +173,25 @@ def test_an_own_steps_gradients_are_reduce_scattered_unless_it_reads_them(kind, 
     assert_close(model.get_weights(), keras_epoch(build, POINTS)[0])
     reducers = model.programs.current.hooks
     assert any(isinstance(reducer, ScatteredSum) for reducer in reducers) == is_scattered
+
+
+@pytest.mark.parametrize("kind", [OwnLoss, keras.Model])
+def test_a_trainers_class_weights_reach_a_compiled_model_as_in_keras(kind):
+    def build():
+        network = classifier()
+        model = keras.Model(network.inputs[0], network.outputs[0])
+        if kind is OwnLoss:
+            model = kind(model)
+            model(POINTS[0])
+        model.compile(SGD(0.1), SPARSE, jit_compile=False)
+        return model
+
+    weights = {0: 4.0, 1: 0.5, 2: 1.0}
+    settings = {"global_batch_size": 21, "micro_batch_size": 7, "train_steps": 2, "seed": 1}
+    result = Trainer(KerasTask(build, POINTS), class_weight=weights, **settings).train()
+    expected = seeded(build)
+    expected.fit(*POINTS, batch_size=21, epochs=2, class_weight=weights, verbose=0)
+    assert_close(result.model.get_weights(), expected.get_weights())
 
 
 def test_split_tables_beside_lora_train_as_whole_ones_do():

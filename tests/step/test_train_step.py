@@ -95,7 +95,7 @@ def test_fit_with_no_targets_hands_the_step_a_bare_tensor_as_keras_does():
 def test_a_test_step_scores_whole_batches():
     build, data = MODELS["extra_term"]
     learner, _ = bare_epoch(build, data, Alone(), update_cycle=1)
-    learner.rehearse(data, "validation", Observer())
+    learner.build(data, "validation", Observer())
     parts = [tuple(array[rows] for array in data) for rows in (slice(4), slice(4, None))]
     found = learner.make_evaluator(BatchSpec(data, (0,)))([(0, parts)], lambda: None)
     assert found == pytest.approx(learner.model.test_on_batch(*data, return_dict=True))

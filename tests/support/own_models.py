@@ -305,12 +305,14 @@ def fit_each(backend, observer, folder):
     shared_job.record(backend, cases, Path(folder))
 
 
-def bare_epoch(build, data, backend, observer=None, jit_compile=False, class_weight=None, **options):
+def bare_epoch(
+    build, data, backend, observer=None, jit_compile=False, class_weight=None, **options
+):
     """The same epoch by our step alone. Returns the learner and the logs."""
     options, observer = StepOptions(**options), observer or Observer()
     with backend.scope():
         learner = Learner.of_compiled(seeded(build), backend, options, jit_compile, class_weight)
-    learner.rehearse(take(data, slice(8)), "train", observer)
+    learner.build(take(data, slice(8)), "train", observer)
     steps = []
     for start in range(0, rows_of(data), 8):
         batch = take(data, slice(start, start + 8))

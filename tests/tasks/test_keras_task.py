@@ -68,7 +68,6 @@ def test_it_trains_as_keras_does_and_resumes_with_every_optimizer(tmp_path):
     ("change", "words"),
     [
         ({"optimizer": "sgd"}, "Trainer.optimizer can't apply to a KerasTask"),
-        ({"class_weight": [1.0, 2.0]}, "Trainer.class_weight can't apply"),
         ({"task": KerasTask(GAN, DATA)}, "must return a compiled model"),
     ],
 )

@@ -64,7 +64,7 @@ def test_a_loss_for_each_output_is_reduced_as_keras_reduces_it():
     plain.fit(*data, 8, epochs=2, verbose=0)
     assert_close(result.model.get_weights(), plain.get_weights())
     assert result.metrics == pytest.approx(plain.evaluate(*data, return_dict=True, verbose=0))
-    with pytest.raises(ConfigError, match=r"Trainer\.class_weight can't apply"):
+    with pytest.raises(ConfigError, match=r"class_weight needs .* one output"):
         train(task, class_weight={0: 2.0})
 
 

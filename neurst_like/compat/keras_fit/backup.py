@@ -17,7 +17,7 @@ from neurst_like.checkpoints.manager import CheckpointManager
 from neurst_like.checkpoints.state import TrainState
 from neurst_like.errors import ConfigError, require_positive
 from neurst_like.remote.mirror import is_url
-from neurst_like.step.patterns import base_of
+from neurst_like.step.transforms.patterns import base_of
 from neurst_like.training.facts import run_facts
 from neurst_like.training.loop import Cadence, Loop
 from neurst_like.training.programs import Programs

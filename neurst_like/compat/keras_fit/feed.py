@@ -44,7 +44,7 @@ class KerasFeed(Feed):
         self.spec = self._rounds.spec
         if data.reader.note and self._backend.topology.processes > 1 and not self._rounds.sharded:
             observer.notice(data.reader.note)
-        programs.rehearse(self._rounds.first_examples, "training", observer)
+        programs.build(self._rounds.first_examples, "training", observer)
         self.epoch_length = self._rounds.length
         self._ran_out = False
         self._rows: dict[int, int] = {}  # Of each step of the latest chunk, in this process.

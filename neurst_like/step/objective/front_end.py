@@ -26,8 +26,8 @@ from neurst_like.step.objective.finish import finish, penalty
 from neurst_like.step.objective.forward import Forward, Scored
 from neurst_like.step.objective.shares import Shares
 from neurst_like.step.options import StepOptions
-from neurst_like.step.patterns import frozen_ids
 from neurst_like.step.tracing.scope import KeyedScope
+from neurst_like.step.transforms.patterns import frozen_ids
 
 _TOTALS = "totals of the loss's divisors"
 

@@ -13,7 +13,7 @@ from neurst_like.step.core import loss_scale
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.front_end import build_optimizer
 from neurst_like.step.options import StepOptions
-from neurst_like.step.patterns import frozen_ids
+from neurst_like.step.transforms.patterns import frozen_ids
 
 
 class ModelParts:

@@ -17,10 +17,10 @@ from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.core.phase import Finish, Update
 from neurst_like.step.graphs.xla import running_eagerly
 from neurst_like.step.options import StepOptions
-from neurst_like.step.pruning import Pruning
 from neurst_like.step.reducers.compression import PowerSGD
 from neurst_like.step.sharding import shards
 from neurst_like.step.sharding.parameters import ShardedParameters
+from neurst_like.step.transforms.pruning import Pruning
 from support import own_models, table_models
 from support.cases import Spy
 from support.problems import Problem, random

@@ -8,7 +8,7 @@ import keras
 
 from neurst_like import private
 from neurst_like.errors import ConfigError, require_positive
-from neurst_like.step.patterns import freeze_as_base, matching
+from neurst_like.step.transforms.patterns import freeze_as_base, matching
 
 _HARMLESS_RANK = 256  # Up to this, a rank that is too large for small layers wastes little.
 

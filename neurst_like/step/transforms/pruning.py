@@ -9,7 +9,7 @@ import numpy as np
 from neurst_like.errors import ConfigError, require_positive
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.hooks import StepHook, load, per_device
-from neurst_like.step.patterns import selected
+from neurst_like.step.transforms.patterns import selected
 
 
 @dataclasses.dataclass(frozen=True)

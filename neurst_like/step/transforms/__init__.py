@@ -1,0 +1,1 @@
+"""Changes to a model's weights that lie outside the step's arithmetic: freezing, LoRA, pruning."""
