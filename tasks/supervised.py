@@ -75,7 +75,7 @@ class SupervisedTask(ModelTask):
     ) -> None:
         for metric in metrics:
             own = weight
-            if isinstance(metric, keras.metrics.Mean) and tf.is_tensor(own) and len(own.shape) > 1:
+            if isinstance(metric, keras.metrics.Mean) and own is not None and len(own.shape) > 1:
                 # Keras divides each token's weight by its row's width, which follows the padding.
                 own = tf.cast(own, metric.dtype)
                 own *= tf.cast(tf.reduce_prod(tf.shape(own)[1:]), metric.dtype)

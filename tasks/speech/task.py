@@ -127,11 +127,8 @@ class SpeechTask(TextTask):
         audio = split_of(self._audio, split, self._fraction)
         if not isinstance(audio, AudioSource):
             return None
-        if split == "train" and not (fits := self.fits(audio.texts())).all():
-            raise ConfigError(
-                f"The text of {audio.names[fits.argmin()]} has more tokens than "
-                f"SpeechTask.max_length = {self.max_length}. Raise that, or correct the text."
-            )
+        if split == "train":
+            self._check_training_text(audio)
         sound = self._log_mel.of_source(audio)
         targets = self.tokens(audio.texts(), f"the {split} set")
         frames = np.asarray(sound.lengths)
@@ -217,6 +214,20 @@ class SpeechTask(TextTask):
             lambda audio: outputs(self._log_mel.of_wav_files(audio, self._max_seconds)),
             tf.TensorSpec([None], tf.string, "audio"),
         )
+
+    def _check_training_text(self, audio: AudioSource) -> None:
+        text = audio.texts()
+        first, *others = text.read(np.arange(len(text)))
+        if set(others) == {first}:  # As when a folder's name was taken for want of a table.
+            raise ConfigError(
+                f"Every recording of {self.path} has the text '{first}'. List them in a train.csv "
+                "with the columns `path` and `text`, or put them in a folder for each class."
+            )
+        if not (fits := self.fits(text)).all():
+            raise ConfigError(
+                f"The text of {audio.names[fits.argmin()]} has more tokens than "
+                f"SpeechTask.max_length = {self.max_length}. Raise that, or correct the text."
+            )
 
     def _ctc_labels(
         self, tokens: Source, frames: np.ndarray, names: np.ndarray, split: str

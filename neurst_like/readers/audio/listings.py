@@ -84,9 +84,11 @@ class Listings:
 
     def _is_table(self, file: File) -> bool:
         """Unlike a README. A list of paths alone is one only where no recording is beside it."""
+        if not (top := self._top(file)):  # Reading a damaged train.txt will name its fault.
+            return splits.split_in(posixpath.basename(file.name)) == "train"
         return any(
             names_recording(cell) or column_name(cell) in self._audio_names
-            for row in self._top(file)
+            for row in top
             if len(row) > 1 or not self._recordings
             for cell in row
         )

@@ -193,6 +193,13 @@ def test_held_out_recordings_are_not_trained_on(tmp_path, files):
         assert listed(tmp_path, split) == {f"low/{number}.wav": "low"}
 
 
+def test_a_damaged_listing_is_refused_and_not_passed_over(tmp_path):
+    tones.write(tmp_path / "ann" / "1.wav", "low")
+    (tmp_path / "train.txt").write_text("path\ttext\nann/1.wav\tone\0\n")
+    with pytest.raises(ConfigError, match=r"train\.txt, line 2 holds a NUL"):
+        read_audio(tmp_path)
+
+
 def test_a_list_that_holds_nothing_out_is_refused(tmp_path):
     tones.write(tmp_path / "low" / "1.wav", "low")
     (tmp_path / "testing_list.txt").write_text("elsewhere/1.wav\n")

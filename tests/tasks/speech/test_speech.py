@@ -151,6 +151,13 @@ def test_the_vocabulary_needs_no_decoding_and_a_held_out_set_keeps_its_reference
         later.data("train")
 
 
+def test_recordings_whose_only_text_is_their_one_folders_name_are_refused(configured, tmp_path):
+    for number in range(30):
+        tones.write(tmp_path / "corpus" / "clips" / f"{number}.wav", "low")
+    with pytest.raises(ConfigError, match="has the text 'clips'"):
+        configured("speech", f"DATA = '{tmp_path}/corpus'").data("train")
+
+
 @pytest.mark.parametrize(
     ("binding", "message"),
     [
