@@ -19,15 +19,22 @@ class GraphHasher:
     seeds, which follow the run's own.
 
     Args:
-        function: Its arguments are told apart by position.
+        function: A traced function.
+        labels: What its first arguments are known by. The others go by their positions.
         adapted: Names of layers whose constants are state that a checkpoint restores.
     """
 
-    def __init__(self, function: tf.types.experimental.ConcreteFunction, adapted: Iterable[str]):
+    def __init__(
+        self,
+        function: tf.types.experimental.ConcreteFunction,
+        labels: Sequence[str],
+        adapted: Iterable[str],
+    ) -> None:
         self._graph = function.graph.as_graph_def()
         self._library = {each.signature.name: each for each in self._graph.library.function}
         arguments = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
-        self._arguments = {tensor.op.name: str(index) for index, tensor in enumerate(arguments)}
+        labels = [*labels, *map(str, range(len(labels), len(arguments)))]
+        self._arguments = {x.op.name: label for x, label in zip(arguments, labels, strict=True)}
         self._adapted = set(adapted)
         self._functions: dict[str, str] = {}
 

@@ -26,7 +26,8 @@ from neurst_like.step.sharding.shards import whole_shape
 
 Facts = Mapping[str, Any]
 
-GRAPHS = "graphs/"
+# A graph's hash is `graphs/<its conditions>/<how weights are matched>/<part>`.
+GRAPHS, BY_NAME, IN_ORDER = "graphs/", "/by_name/", "/in_order/"
 
 # How a message names a fact. The first pattern that fits its key is used.
 _PHRASES = {
@@ -41,6 +42,7 @@ _PHRASES = {
     r"optimizers/([^/]+)/loss_scale": r"\1's use of a dynamic loss scale",
     r"optimizers/([^/]+)/(.+)": r"\1's \2",
     r"callbacks/([^/]+)\.\d+/(.+)": r"\2 of \1",
+    r"metrics": "list of metrics",
     r"callbacks": "list of callbacks",
     r"loss/class_weight": "class_weight",
     r"loss/(.+)": r"loss's \1",

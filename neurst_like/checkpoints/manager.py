@@ -102,8 +102,8 @@ class CheckpointManager:
             layer_state.load(self.variables.model, state, f"checkpoint {found.step}")
             if found.has_ended(last_step):
                 self._observer.warn(
-                    f"No step was taken: this run had already ended, at step {found.step}. To "
-                    f"train anew, {self._elsewhere}."
+                    f"No step was taken: this run had already ended, at step {found.step}, and "
+                    f"the result is that of its earlier start. To train anew, {self._elsewhere}."
                 )
             else:
                 self._go_on(found)
@@ -268,6 +268,9 @@ class CheckpointManager:
     def _accepted(self, found: Checkpoint, folder: Path, last_step: int) -> Checkpoint:
         """`found` with its arrays under the variables' present names, unless it is refused."""
         found, renames = self.variables.under_present_names(found)
+        unused = identity.BY_NAME if renames else identity.IN_ORDER
+        compared = {k: value for k, value in found.facts["identity"].items() if unused not in k}
+        found = dataclasses.replace(found, facts=found.facts | {"identity": compared})
         before, now = found.facts["arithmetic"], self._facts.arithmetic
         settings = (key for key in now if key.startswith(OPTIMIZERS))
         new_settings = any(before.get(key, now[key]) != now[key] for key in settings)
@@ -306,6 +309,11 @@ class CheckpointManager:
         for change in changes:
             self._observer.warn(f"The result will differ from an unbroken run's: {change}.")
         self._observer.notice(f"Resuming from step {found.step}.")
+        if found.version == 1:
+            self._observer.notice(
+                "The checkpoint is of format 1, whose release rounded some optimizers' updates "
+                "differently."
+            )
         graphs = {key for key in found.facts["identity"] if key.startswith(identity.GRAPHS)}
         if graphs - self._facts.identity.keys():
             self._observer.notice(

@@ -9,6 +9,7 @@ it needs no TensorFlow.
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -76,6 +77,11 @@ def format_1_names(paths: Mapping[str, str], model: Any, trained: Collection[str
     ]
     renames = dict(zip([*weights, *slots], new_names, strict=True))
     return ArrayNames(renames, {renames[key]: path for key, path in weights.items()})
+
+
+def nadam_product(beta_1: float, steps: int) -> float:
+    """Nadam's running product of its momentum schedule, which format 1 lacks under a loss scale."""
+    return math.prod(beta_1 * (1 - 0.5 * 0.96**step) for step in range(1, steps + 1))
 
 
 def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:

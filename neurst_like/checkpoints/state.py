@@ -69,14 +69,16 @@ class TrainState:
         self._base = {name: w for name, w in self._weights.items() if id(w) in left_out}
         self.named = {name: w for name, w in self._weights.items() if name not in self._base}
         self.trained: dict[str, list[str]] = {}
-        self._not_in_format_1: set[str] = set()  # Arrays that a checkpoint may lack.
+        # Arrays that a checkpoint may lack, and the optimizers that they belong to.
+        self._not_in_format_1: dict[str, keras.Optimizer] = {}
         for key, optimizer in by_name(optimizers).items():
             updated = private.optimized_variables(optimizer)
             weights = [(w.path, name_of[id(w)]) for w in updated if id(w) in name_of]
             state = private.optimizer_state(optimizer)
             slots = names.of_slots(key, [slot.name for slot in state], weights)
             self.named.update(zip(slots, state, strict=True))
-            self._not_in_format_1.update(slots[len(optimizer.variables) :])
+            inner = getattr(optimizer, "inner_optimizer", optimizer)
+            self._not_in_format_1 |= dict.fromkeys(slots[len(optimizer.variables) :], inner)
             self.trained[key] = [name for _, name in weights]
         self.sharded = {name: s for name, v in self.named.items() if (s := shards.of(v))}
         self._whole = {name: v for name, v in self.named.items() if name not in self.sharded}
@@ -109,7 +111,7 @@ class TrainState:
         if base := facts.get("base"):
             left_out = [names.with_renames(name, renames) for name in base["arrays"]]
             facts["base"] = base | {"arrays": left_out}
-        return Checkpoint(saved.step, facts, saved.arrays), renames
+        return dataclasses.replace(saved, facts=facts), renames
 
     def misfits(self, saved: Checkpoint, new_settings: bool) -> list[str]:
         """Why `saved` can't be loaded, if it can't: its state is that of other weights.
@@ -126,7 +128,7 @@ class TrainState:
         if found:
             return found
         held = {*saved.arrays, *saved.facts.get("base", {}).get("arrays", ())}
-        held |= self._not_in_format_1
+        held.update(self._not_in_format_1)
         slots = [name for name in saved.arrays if name.startswith(OPTIMIZERS)]
         if new_settings and saved.facts["trained"]:
             # A moving average starts from the whole weight, which a share of it can't.
@@ -148,6 +150,10 @@ class TrainState:
             elif name.startswith(OPTIMIZERS) and name.endswith(_AVERAGE):  # `use_ema` is new.
                 weight = name.removesuffix(_AVERAGE).split("/", 2)[2]
                 variable.assign(self._weights[MODEL + weight])
+        for name, optimizer in self._not_in_format_1.items():
+            if name not in arrays and isinstance(optimizer, keras.optimizers.Nadam):
+                steps = int(optimizer.iterations.numpy())
+                self.named[name].assign(migrations.nadam_product(optimizer.beta_1, steps))
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:

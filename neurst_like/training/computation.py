@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.api.task import Objective
-from neurst_like.checkpoints import identity, layer_state
+from neurst_like.checkpoints import identity, layer_state, names
 from neurst_like.checkpoints.graphs import GraphHasher
 from neurst_like.data.feed import BatchSpec
 from neurst_like.step.learner import Learner
@@ -52,13 +52,16 @@ def graph_facts(learner: Learner, objective: Objective | None, spec: BatchSpec) 
     weights = [tf.TensorSpec(weight.shape, weight.dtype) for weight in model.weights]
     if (function := _traced(compute, weights, batch)) is None:
         return {}
-    hasher = GraphHasher(function, (layer.name for layer in _adapted_layers(model)))
-    prefix = f"{identity.GRAPHS}{_conditions(learner, batch)}/"
-    predictions = parts.get("model", [])
-    return {
-        prefix + name: hasher.of(tensors, () if name == "model" else predictions)
-        for name, tensors in parts.items()
-    }
+    adapted = [layer.name for layer in _adapted_layers(model)]
+    prefix, facts = f"{identity.GRAPHS}{_conditions(learner, batch)}", {}
+    # A resume matches weights by name, or in order if they have been renamed.
+    weight_names = names.of_weights([weight.path for weight in model.weights], model)
+    for matching, labels in ((identity.BY_NAME, weight_names), (identity.IN_ORDER, [])):
+        hasher = GraphHasher(function, labels, adapted)
+        for name, tensors in parts.items():
+            given = parts["model"] if name == "loss" else []
+            facts[f"{prefix}{matching}{name}"] = hasher.of(tensors, given)
+    return facts
 
 
 def _of_objective(

@@ -1,6 +1,7 @@
 """What a run records of itself, for the ranks to compare and for a resume to be held to."""
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from neurst_like.checkpoints import configs, identity
 from neurst_like.checkpoints.manager import RunFacts
 from neurst_like.checkpoints.migrations import data_key
 from neurst_like.step.keras_objective import KerasObjective
-from neurst_like.step.learner import own_methods
+from neurst_like.step.learner import Learner, own_methods
 from neurst_like.training.callbacks import by_name, writes_files
 from neurst_like.training.computation import graph_facts
 from neurst_like.training.programs import Programs
@@ -59,8 +60,13 @@ def run_facts(
         },
         conditions=identity.conditions(programs.current.uses_xla),
         learning_rate=identity.learning_rates(learner.optimizers),
-        settings=dict(settings),
+        settings={**settings, "metrics": metric_names(learner)},
     )
+
+
+def metric_names(learner: Learner) -> str:
+    """Without the numbers that Keras adds to them as a process makes more."""
+    return ", ".join(re.sub(r"_\d+$", "", name) for name in learner.logged_names())
 
 
 def loss_facts(

@@ -21,6 +21,7 @@ from neurst_like.errors import NotFiniteError, Stopped
 from neurst_like.step.step import Outcome, Stop
 from neurst_like.step.transforms.patterns import base_of
 from neurst_like.training.callbacks import Callbacks, Logs
+from neurst_like.training.facts import metric_names
 from neurst_like.training.feed import Feed
 from neurst_like.training.model_edits import Edits, ModelEdits
 from neurst_like.training.programs import Programs
@@ -113,7 +114,9 @@ class Loop:
         self.speed.earlier = found.facts["examples_per_second"]
         self.goodput.restore(found.facts.get("goodput"))
         self.programs.current.restore(found.arrays)
-        self.summaries.restore(found.arrays)
+        metrics = metric_names(self.programs.learner)
+        if found.facts["settings"].get("metrics", metrics) == metrics:  # Else the sums are others'.
+            self.summaries.restore(found.arrays)
 
     def run(self) -> Stop | None:
         """Trains to the feed's goal, or until a callback stops it. Raises `Stopped` on a signal."""

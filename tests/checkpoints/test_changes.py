@@ -133,6 +133,39 @@ def test_a_finished_folder_is_refused_for_other_settings(train, tmp_path):
     assert_refused(train, tmp_path, 1, changes)
 
 
+def test_weights_are_told_apart_as_the_resume_will_match_them(tmp_path):
+    class Pair(keras.Model):
+        def __init__(self, made="", called=""):
+            super().__init__(name="pair")
+            self.parts = {name: layers.Dense(4, "tanh", name=name) for name in made}
+            self.called = called
+
+        def call(self, x):
+            return self.parts[self.called[1]](self.parts[self.called[0]](x))[:, :1]
+
+    by_trainer(tmp_path, 1, lambda: Pair(made="ab", called="ab"))
+    assert_refused(
+        by_trainer, tmp_path, 2, {"wiring": {"build": lambda: Pair(made="ba", called="ba")}}
+    )
+    assert not by_trainer(tmp_path, 2, lambda: Pair(made="ba", called="ab"))[1]
+    assert "renamed" in by_trainer(tmp_path, 3, lambda: Pair(made="yx", called="xy"))[1][0]
+
+
+def test_a_new_metric_does_not_take_over_the_old_ones_sums(tmp_path):
+    def train(steps, metric):
+        task = SupervisedTask(linear, "mse", (X, Y), metrics=[metric])
+        look = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: seen.update(logs))
+        Trainer(task, train_steps=steps, callbacks=[look], jit_compile=False).train(tmp_path)
+
+    def one(y, prediction):
+        return tf.ones_like(y[:, 0])
+
+    seen = {}
+    train(1, "mae")
+    train(2, one)
+    assert seen["one"] == 1
+
+
 def test_class_weights_are_part_of_the_loss(tmp_path):
     def train(steps, weights):
         build = lambda: keras.Sequential([keras.Input((4,)), layers.Dense(2, "softmax")])  # noqa: E731

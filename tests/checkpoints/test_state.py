@@ -249,3 +249,17 @@ def test_several_optimizers_keep_their_own_state_and_follow_their_own_rates(tmp_
         adversaries(critic=optimizers.AdamW).resume(tmp_path)
     with pytest.raises(ConfigError, match="only the checkpoint has optimizers/critic/"):
         Run(first.model, {"generator": first.optimizers["generator"]}).resume(tmp_path)
+
+
+def test_nadams_running_product_is_worked_out_where_format_1_lacks_it(tmp_path):
+    def run():
+        return Run.of(net(), lambda: optimizers.LossScaleOptimizer(optimizers.Nadam()))
+
+    first = run()
+    weights = first.model.trainable_weights
+    for _ in range(3):
+        first.optimizers.apply([keras.ops.ones_like(weight) for weight in weights], weights)
+    first.save_as_version_1(tmp_path / "checkpoints/1")
+    found = run().resume(tmp_path).state.named
+    for name, variable in first.state.named.items():
+        np.testing.assert_allclose(found[name], variable, rtol=1e-6)

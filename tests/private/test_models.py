@@ -123,3 +123,30 @@ def test_replace_input():
         return result
 
     assert difference(tf.constant(2.0)) == -4
+
+
+def test_wiring():
+    x, first, second = keras.Input((2,)), keras.layers.Dense(2), keras.layers.Dense(2)
+    model = keras.Model(x, second(first(x) * 2 + x))
+    found = dict(private.wiring(model))
+    assert (found[second], found[model]) == ([[first, model.layers[0]]], [[second]])
+
+
+def test_given_loss():
+    assert private.given_loss(private.LossMatcher(["mse"], [2.0])) == (["mse"], [2.0])
+
+
+def test_saves_more():
+    layers = keras.layers
+    kinds = [layers.Conv1D(1, 1), layers.Dense(1), layers.Normalization(), layers.StringLookup()]
+    assert [private.saves_more(layer) for layer in kinds] == [False, False, True, True]
+
+
+def test_load_assets(tmp_path):
+    def build(ids):
+        (lookup := keras.layers.IntegerLookup()).adapt(ids)
+        return keras.Sequential([keras.Input((), dtype="int64"), lookup])
+
+    build([7]).save(tmp_path / "model.keras")
+    private.load_assets(model := build([8]), tmp_path / "model.keras")
+    assert model.layers[0].get_vocabulary() == [-1, 7]

@@ -9,3 +9,15 @@ def test_optimized_variables():
     variable, optimizer = keras.Variable(0.0), keras.optimizers.SGD()
     optimizer.build([variable])
     assert private.optimized_variables(optimizer)[0] is variable
+
+
+def test_configured_rate():
+    schedule = keras.optimizers.schedules.CosineDecay(0.1, 10)
+    assert private.configured_rate(keras.optimizers.SGD(schedule)) is schedule
+
+
+def test_weight_decay_pattern():
+    optimizer = keras.optimizers.AdamW()
+    assert private.weight_decay_pattern(optimizer) == []
+    optimizer.exclude_from_weight_decay(var_names=["gamma", "bias"])
+    assert private.weight_decay_pattern(optimizer) == ["bias", "gamma"]

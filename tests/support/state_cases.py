@@ -1,12 +1,22 @@
 """Models whose state is more than weights, and what a job of two processes makes of them."""
 
+import functools
+
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from neurst_like import ConfigError, GradAccumModel, SupervisedTask, Trainer, TrainingError
+from neurst_like import (
+    ConfigError,
+    GradAccumModel,
+    KerasTask,
+    SupervisedTask,
+    Trainer,
+    TrainingError,
+)
 from neurst_like.api.observer import Observer
+from neurst_like.checkpoints import format
 from support.problems import random
 
 X = np.stack([np.arange(24) % 4 * 10, random(24) * 5 + 30], axis=1).astype("float32")
@@ -139,6 +149,33 @@ def given_vocabularies_differ(backend, folder):
     return refusal(lambda: GradAccumModel(model).fit(data, verbose=0))
 
 
+class OwnStep(keras.Sequential):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(y=data[1], y_pred=self(data[0], training=True))
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {"loss": loss}
+
+
+def graph_hashes(backend, folder):
+    """Of a model with split tables, and of one with a step of its own and a split optimizer."""
+
+    def build(kind):
+        parts = [layers.Embedding(4, 2), layers.BatchNormalization(), layers.Dropout(0.5)]
+        model = kind([keras.Input((), dtype="int32"), *parts, layers.Dense(1)])
+        model.compile("adam", "mse", jit_compile=False)
+        return model
+
+    found = []
+    for kind, option in ((keras.Sequential, "shard_embeddings"), (OwnStep, "shard_optimizer")):
+        task = KerasTask(functools.partial(build, kind), (np.int32(X[:, 0] // 10), Y))
+        run = Trainer(task, train_steps=1, global_batch_size=8, jit_compile=False, **{option: True})
+        run.train(folder / option, backend, _observer=Observer())
+        facts = format.read_manifest(folder / option / "checkpoints/1")["facts"]["identity"]
+        found.append({key: value for key, value in facts.items() if key.startswith("graphs/")})
+    return found
+
+
 CASES = {
     case.__name__: case
     for case in (
@@ -150,5 +187,6 @@ CASES = {
         frozen_on_one_rank,
         rate_changed_on_one_rank,
         given_vocabularies_differ,
+        graph_hashes,
     )
 }

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from neurst_like.api.backend import Alone
 from support import own_job
 from support.state_cases import CASES, SAMPLES, Freeze, X, Y, adapted, fitted, plain, trainer
 
@@ -52,3 +53,10 @@ def test_a_layer_is_frozen_and_thawed_as_in_keras_under_a_sharded_optimizer():
 )
 def test_ranks_that_cannot_agree_all_say_why(case, words):
     assert [words in message for message in found(case)] == [True, True]
+
+
+def test_a_models_graphs_are_the_same_on_every_backend(tmp_path):
+    expected = CASES["graph_hashes"](Alone(), tmp_path)
+    assert all(expected)
+    mirrored = own_job.outcomes("support.state_cases", ("graph_hashes",), "mirrored", 2)
+    assert [*found("graph_hashes"), *mirrored["graph_hashes"]] == [expected] * 3
