@@ -25,7 +25,7 @@ from neurst_like.run_folder.weights import has_lora, load_mean
 from neurst_like.step.learner import Learner
 from neurst_like.training import settings, trained
 from neurst_like.training.predictions import predictions, with_places
-from neurst_like.training.programs import Programs
+from neurst_like.training.step_cache import CompiledStepCache
 from neurst_like.training.validation import Validation
 
 # Merely building these may write files, connect to a server, or need a secret.
@@ -36,7 +36,7 @@ def evaluate(backend: Backend, observer: Observer, split: str, **run: Any) -> di
     with _opened(backend, observer, **run) as (chosen, task, learner):
         held_out.require_own_split(task, split, Path(run["model_dir"]))
         rows = functools.partial(settings.rows_at_once, chosen)
-        if not (results := Validation(task, Programs(learner), rows, observer, split)()):
+        if not (results := Validation(task, CompiledStepCache(learner), rows, observer, split)()):
             raise ConfigError(f"The task has no {split} data. Choose another --split.")
         return results
 

@@ -18,14 +18,14 @@ from neurst_like.data.reading.rounds import Dealt, Rounds
 from neurst_like.errors import ConfigError
 from neurst_like.step.evaluator import Scores, over_devices
 from neurst_like.training.callbacks import Callbacks, Logs
-from neurst_like.training.programs import Programs
+from neurst_like.training.step_cache import CompiledStepCache
 
 
 class Evaluation:
     """Making one and scoring with it are collectives.
 
     Args:
-        programs, observer: The job's.
+        step_cache, observer: The job's.
         data: The batches to score.
         cut: The size and the number of a batch's micro-batches. By default, those of training.
         split: What a message calls the data.
@@ -38,7 +38,7 @@ class Evaluation:
 
     def __init__(
         self,
-        programs: Programs,
+        step_cache: CompiledStepCache,
         data: Epochs,
         observer: Observer,
         cut: tuple[int | None, int | None] | None = None,
@@ -46,13 +46,13 @@ class Evaluation:
         examples: Batch | None = None,
         more: Callable[[], Logs] = dict,
     ) -> None:
-        self._programs, self._observer, self._more = programs, observer, more
-        self._backend, options = programs.learner.backend, programs.learner.options
+        self._step_cache, self._observer, self._more = step_cache, observer, more
+        self._backend, options = step_cache.learner.backend, step_cache.learner.options
         cut = cut or (options.micro_batch_size, options.update_cycle)
         self._rounds = Rounds(data, self._backend, CollectiveKind.EVALUATE, 0, *cut)
         self.length = self._rounds.length
         examples = self._rounds.first_examples if examples is None else examples
-        programs.build(examples, split, observer)
+        step_cache.build(examples, split, observer)
 
     def __call__(self, callbacks: Callbacks | None = None) -> Logs:
         with self.scored(callbacks) as logs:
@@ -67,7 +67,7 @@ class Evaluation:
         hooks = callbacks.hooks if callbacks else keras.callbacks.CallbackList()
         interval, done = callbacks.test_interval if callbacks else None, 0
         hooks.on_test_begin()
-        evaluator = self._programs.evaluator(self._rounds.spec)
+        evaluator = self._step_cache.evaluator(self._rounds.spec)
         total = evaluator.new_total()
         for count, own in self._rounds.whole_batches(interval, self._backend.size):
             hooks.on_test_batch_begin(done)
@@ -82,7 +82,7 @@ class Evaluation:
 
     def _add(self, batches: Iterable[Dealt], total: Scores) -> None:
         for spec, alike in itertools.groupby(batches, lambda batch: batch.spec):
-            score = self._programs.evaluator(spec).score
+            score = self._step_cache.evaluator(spec).score
             numbered = ((batch.number, batch.micro_batches) for batch in alike)
             for values in over_devices(self._backend, score, numbered):
                 total.add(values)

@@ -16,11 +16,11 @@ from neurst_like.step.keras_objective import KerasObjective
 from neurst_like.step.learner import Learner, own_methods
 from neurst_like.training.callbacks import by_name, writes_files
 from neurst_like.training.computation import graph_facts
-from neurst_like.training.programs import Programs
+from neurst_like.training.step_cache import CompiledStepCache
 
 
 def run_facts(
-    programs: Programs,
+    step_cache: CompiledStepCache,
     data: Mapping[str, Any],
     cut: Mapping[str, Any],
     arithmetic: Mapping[str, str],
@@ -30,14 +30,14 @@ def run_facts(
     """Adds what the learner shows to what only the caller knows.
 
     Args:
-        programs: With a step that has been traced.
+        step_cache: With a step that has been traced.
         data: What fixes the examples of each step, by the words that a refusal uses.
         cut: How a step is cut into micro-batches, which only exact mode may not change.
         arithmetic: Settings, beside the step's options, that change the result.
         loss: What `loss_facts` gave.
         settings: What may change while the run lasts, but not once it has ended.
     """
-    learner = programs.learner
+    learner = step_cache.learner
     options = learner.options
     return RunFacts(
         identity={
@@ -58,7 +58,7 @@ def run_facts(
             **arithmetic,
             **identity.optimizer_settings(learner.optimizers),
         },
-        conditions=identity.conditions(programs.current.uses_xla),
+        conditions=identity.conditions(step_cache.current.uses_xla),
         learning_rate=identity.learning_rates(learner.optimizers),
         settings={**settings, "metrics": metric_names(learner)},
     )
@@ -70,13 +70,13 @@ def metric_names(learner: Learner) -> str:
 
 
 def loss_facts(
-    programs: Programs, objective: Objective | None, class_weight: Any, saves: bool
+    step_cache: CompiledStepCache, objective: Objective | None, class_weight: Any, saves: bool
 ) -> dict[str, Any]:
     """A collective: what is minimised. With no `objective`, that is as the model was compiled.
 
     The graphs are hashed only if the run `saves` checkpoints, since that takes a trace.
     """
-    learner = programs.learner
+    learner = step_cache.learner
     if objective is None and not own_methods(learner.model):
         terms = private.compiled_terms(learner.model)
         objective = KerasObjective(learner.model, terms["loss"], terms["loss_weights"], None, None)
@@ -84,7 +84,7 @@ def loss_facts(
     given = [private.given_loss(value) for value in held if isinstance(value, keras.Loss)]
     facts = identity.of_loss([loss for loss, _ in given], [weights for _, weights in given])
     facts["loss/class_weight"] = repr(class_weight)
-    graphs = graph_facts(learner, objective, programs.current.spec) if saves else {}
+    graphs = graph_facts(learner, objective, step_cache.current.spec) if saves else {}
     # Ranks may differ in hardware, and any of them may write a checkpoint.
     return facts | learner.backend.peers.broadcast_object(graphs)
 

@@ -24,12 +24,12 @@ from neurst_like.training.callbacks import Callbacks, Logs
 from neurst_like.training.facts import metric_names
 from neurst_like.training.feed import Feed
 from neurst_like.training.model_edits import Edits, ModelEdits
-from neurst_like.training.programs import Programs
 from neurst_like.training.progress.goodput import Goodput
 from neurst_like.training.progress.startup import announced
 from neurst_like.training.progress.summaries import Summaries
 from neurst_like.training.progress.timing import Speed
 from neurst_like.training.recovery.survivor import LoopState, Survivor
+from neurst_like.training.step_cache import CompiledStepCache
 
 # Python gets control back this often, to show progress and to hear of a signal.
 _CALL_SECONDS = 0.2
@@ -53,7 +53,7 @@ class Loop:
     """Call `begin`, `run` and `finish`, in that order.
 
     Attributes:
-        programs: The compiled step.
+        step_cache: The compiled step.
         feed: The batches, and the run's place in them.
         cadence: When to summarise and to save.
         validate: Scores the model between the callbacks' test hooks, as `Evaluation.scored` does.
@@ -67,7 +67,7 @@ class Loop:
         goodput: Counts from when the caller began.
     """
 
-    programs: Programs
+    step_cache: CompiledStepCache
     feed: Feed
     cadence: Cadence
     validate: Callable[[Callbacks], contextlib.AbstractContextManager[Logs]]
@@ -86,13 +86,13 @@ class Loop:
         self._in_epoch = False
         self._validation: Logs | None = None  # Of the current weights, if they have had one.
         self._logs: Logs = {}  # Of the last epoch that ended.
-        self._edits = ModelEdits(self.programs.learner)
+        self._edits = ModelEdits(self.step_cache.learner)
         self._traced_edits: Edits = {}  # Those that the step was last traced with.
         self._is_first_step = True
 
     def begin(self, found: Checkpoint | None) -> None:
         """Starts the callbacks, and goes on from `found`, whose variables are loaded already."""
-        self.programs.follow_layer_state()
+        self.step_cache.follow_layer_state()
         if found is None or self.checkpoints is None:
             self._begin_callbacks(resuming=False)
             self._retrace()
@@ -113,8 +113,8 @@ class Loop:
         self._restore_edits(found.facts.get("edits"))
         self.speed.earlier = found.facts["examples_per_second"]
         self.goodput.restore(found.facts.get("goodput"))
-        self.programs.current.restore(found.arrays)
-        metrics = metric_names(self.programs.learner)
+        self.step_cache.current.restore(found.arrays)
+        metrics = metric_names(self.step_cache.learner)
         if found.facts["settings"].get("metrics", metrics) == metrics:  # Else the sums are others'.
             self.summaries.restore(found.arrays)
 
@@ -123,7 +123,7 @@ class Loop:
         if self.checkpoints:
             self.checkpoints.variables.separate()
             self._survivor = Survivor.of(
-                self.checkpoints, self.programs, self.callbacks, self._state
+                self.checkpoints, self.step_cache, self.callbacks, self._state
             )
         try:
             with self._survivor.training():
@@ -145,11 +145,11 @@ class Loop:
     def finish(self) -> None:
         """Puts an optimizer's averaged weights in place, ends the callbacks, compares the ranks."""
         if self.speed.steps or self._saved_step > 0:  # Before any step, there is no average.
-            self.programs.learner.finalize()
+            self.step_cache.learner.finalize()
         self.callbacks.hooks.on_train_end(self._logs)
         if self.checkpoints:
             self.checkpoints.wait()
-        learner = self.programs.learner
+        learner = self.step_cache.learner
         base = set(map(id, base_of(learner.model.weights)))
         changing = (weight for weight in learner.model.weights if id(weight) not in base)
         require_equal_on_all_replicas(changing, learner.backend)
@@ -163,7 +163,7 @@ class Loop:
     def validation(self) -> Logs:
         """The scores of the current weights, which are computed and reported only once."""
         if self._validation is None:
-            self.programs.current.settle()
+            self.step_cache.current.settle()
             with self.validate(self.callbacks) as scores:
                 self.summaries.write(self.feed.step, self.speed.rate, scores)
                 if self.checkpoints:
@@ -205,7 +205,7 @@ class Loop:
                     if (chunk := next(chunks, None)) is None:
                         return None
                 waited = time.perf_counter() - asked
-                self.programs.step(chunk.spec, chunk.micro_batches, self.observer)
+                self.step_cache.step(chunk.spec, chunk.micro_batches, self.observer)
                 while self.feed.step < chunk.end:
                     if (stop := self._take_steps(chunk, waited)) is not None:
                         return stop
@@ -217,13 +217,13 @@ class Loop:
         feed, request = self.feed, self._stop_request()
         if request is None:
             self.callbacks.before_steps(feed.batch)
-        elif self.programs.learner.backend.topology.processes == 1:
+        elif self.step_cache.learner.backend.topology.processes == 1:
             return request  # Otherwise the step tells the other ranks, and is not applied.
         if self._needs_retrace():
-            self.programs.mark_stale()
+            self.step_cache.mark_stale()
         self._is_first_step, started = False, time.perf_counter()
         # Tracing is a collective, so a rank that needs it first stops them all, as a callback does.
-        pauses = request is None and self.programs.is_stale
+        pauses = request is None and self.step_cache.is_stale
         outcome = self._call_step(chunk, Stop.CALLBACK if pauses else request)
         if outcome.stop is Stop.CALLBACK and self._retrace():
             started = time.perf_counter()
@@ -248,18 +248,18 @@ class Loop:
             announced(None if self.speed.steps else self.observer, "compiling the step"),
             self._survivor.stepping(chunk.first, begin),
         ):
-            return self.programs.current.run(
+            return self.step_cache.current.run(
                 chunk.blocks, begin, begin + steps, chunk.first, request, self._all_pause_here()
             )
 
     def _needs_retrace(self) -> bool:
         # Keras traces at the first batch, so what callbacks have set by then needs no request.
         is_edited = self._is_first_step and self._edits.so_far() != self._traced_edits
-        return is_edited or self.programs.is_stale
+        return is_edited or self.step_cache.is_stale
 
     def _retrace(self) -> bool:
         """A collective: traces the step again if a callback has asked for that on any rank."""
-        if retraced := self.programs.retrace_if_stale(self.observer):
+        if retraced := self.step_cache.retrace_if_stale(self.observer):
             self._traced_edits = self._edits.so_far()
         return retraced
 
@@ -268,12 +268,12 @@ class Loop:
         if saved:
             self._edits.apply(saved["traced"])
             if saved["traced"]:
-                self.programs.mark_stale()
+                self.step_cache.mark_stale()
         self._retrace()
         if saved:
             self._edits.apply(saved["all"])
             if saved["stale"]:
-                self.programs.mark_stale()
+                self.step_cache.mark_stale()
 
     def _all_pause_here(self) -> bool:
         """Whether all ranks are between calls here. At other steps, some may be inside one."""
@@ -306,7 +306,7 @@ class Loop:
     def _agreed_stop(self) -> Stop | None:
         """A collective, between epochs: why any rank wants to stop."""
         mine = (bool(self.observer.stop_requested), self.callbacks.stop_training)
-        everyone = self.programs.learner.backend.peers.all_gather_object(mine, CollectiveKind.FIT)
+        everyone = self.step_cache.learner.backend.peers.all_gather_object(mine, CollectiveKind.FIT)
         signalled, self.callbacks.stop_training = map(any, zip(*everyone, strict=True))
         return Stop.SIGNAL if signalled else Stop.CALLBACK if self.callbacks.stop_training else None
 
@@ -324,7 +324,7 @@ class Loop:
         if not self.checkpoints or self._saved_step == self.feed.step:
             return
         self._saved_step = self.feed.step
-        step = self.programs.current
+        step = self.step_cache.current
         step.settle()
         state = self._state()
         with self._survivor.idle():
@@ -356,4 +356,4 @@ class Loop:
     def _wait_for_saves(self) -> None:
         if self.checkpoints:
             self.checkpoints.wait()
-            self.programs.learner.backend.barrier()
+            self.step_cache.learner.backend.barrier()

@@ -15,8 +15,8 @@ from neurst_like.step.options import StepOptions
 from neurst_like.training.callbacks import Callbacks, Logs
 from neurst_like.training.evaluation import Evaluation
 from neurst_like.training.frozen_base import share_all_but_base
-from neurst_like.training.programs import Programs
 from neurst_like.training.progress.script import ScriptObserver
+from neurst_like.training.step_cache import CompiledStepCache
 
 
 class WrappedModel(keras.Model):
@@ -33,7 +33,7 @@ class WrappedModel(keras.Model):
         self.options = options
         self.built = True
         self.stop_training = False
-        self._programs: Programs | None = None
+        self._step_cache: CompiledStepCache | None = None
         self._is_training = False
 
     def __getattr__(self, name: str) -> Any:
@@ -48,24 +48,24 @@ class WrappedModel(keras.Model):
         else:
             setattr(self.model, name, value)
 
-    def use(self, programs: Programs) -> None:
+    def use(self, step_cache: CompiledStepCache) -> None:
         """Makes these the functions that train and score the model."""
-        self._programs = programs
+        self._step_cache = step_cache
         self.compiled = True
 
     @property
-    def programs(self) -> Programs:
-        if self._programs is None:
+    def step_cache(self) -> CompiledStepCache:
+        if self._step_cache is None:
             raise ConfigError("Call compile() first.")
-        return self._programs
+        return self._step_cache
 
     @property
     def optimizer(self) -> keras.Optimizer:
-        return self.programs.learner.optimizer if self._programs else self.model.optimizer
+        return self.step_cache.learner.optimizer if self._step_cache else self.model.optimizer
 
     @property
     def metrics(self) -> Sequence[keras.Metric]:
-        return self._programs.learner.metrics if self._programs else []
+        return self._step_cache.learner.metrics if self._step_cache else []
 
     @property
     def layers(self) -> list[keras.Layer]:
@@ -119,9 +119,9 @@ class WrappedModel(keras.Model):
         """Scores rank 0's weights on every example once, and gives every rank the result."""
         layer_state.share(self.model, self.backend, CollectiveKind.EVALUATE)
         data = Epochs.of(self.model, x, y, sample_weight, batch_size, steps)
-        evaluation = Evaluation(self.programs, data, ScriptObserver(self.backend, verbose))
+        evaluation = Evaluation(self.step_cache, data, ScriptObserver(self.backend, verbose))
         share_all_but_base(self.model, self.backend)
-        self.programs.follow_layer_state()
+        self.step_cache.follow_layer_state()
         runner = Callbacks(callbacks, self, self.backend, verbose, None, evaluation.length)
         return self._as_returned(evaluation(runner), return_dict)
 

@@ -30,7 +30,7 @@ from neurst_like.step.transforms.lora import LoRA
 from neurst_like.step.transforms.pruning import Pruning
 from neurst_like.training import callbacks
 from neurst_like.training.monitors import KeepBest
-from neurst_like.training.programs import compiled_learner
+from neurst_like.training.step_cache import compiled_learner
 
 _EVAL_STEPS = 1000
 _PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")

@@ -39,13 +39,13 @@ from neurst_like.training.journal import Journal
 from neurst_like.training.loop import Cadence, Loop
 from neurst_like.training.model import WrappedModel
 from neurst_like.training.monitors import require_logged
-from neurst_like.training.programs import Programs
 from neurst_like.training.progress import timing
 from neurst_like.training.progress.goodput import Goodput
 from neurst_like.training.progress.startup import announced
 from neurst_like.training.progress.summaries import Summaries
 from neurst_like.training.progress.tracing import Trace
 from neurst_like.training.signals import stopping_on_signals
+from neurst_like.training.step_cache import CompiledStepCache
 from neurst_like.training.validation import Validation
 
 _HOW_TO_SAVE = "Give train() a model_dir, and it will save before it stops."
@@ -68,7 +68,7 @@ class _Job(NamedTuple):
 class _Prepared(NamedTuple):
     """A run whose data is open and whose step is traced."""
 
-    programs: Programs
+    step_cache: CompiledStepCache
     feed: TaskFeed
     validate: Validation
     facts: RunFacts
@@ -120,20 +120,20 @@ class Trainer(settings.Settings):
     def _train(self, task: Task, job: _Job) -> Result:
         goodput = Goodput()
         run = self._prepare(task, job)
-        learner = run.programs.learner
+        learner = run.step_cache.learner
         wrapped = WrappedModel(learner.model, job.backend, learner.options)
-        wrapped.use(run.programs)
+        wrapped.use(run.step_cache)
         callbacks = self._callbacks(wrapped, run)
         checkpoints = self._checkpoints(run, job)
         found = checkpoints.resume(run.feed.goal)
         journal = self._open_outputs(run, job, found)
         loop = Loop(
-            run.programs,
+            run.step_cache,
             run.feed,
             Cadence(self.summary_steps, self.checkpoint_steps),
             run.validate.scored,
             callbacks,
-            Summaries(run.programs, job.observer, journal.record),
+            Summaries(run.step_cache, job.observer, journal.record),
             job.observer,
             checkpoints,
             _HOW_TO_RESUME,
@@ -160,10 +160,10 @@ class Trainer(settings.Settings):
         if batches.note and backend.topology.processes > 1:
             observer.notice(batches.note)
         learner = settings.learner(self, task, model, backend, batches.varying_axes)
-        programs = Programs(learner)
-        programs.build(batches.first_examples(), "train", observer)
+        step_cache = CompiledStepCache(learner)
+        step_cache.build(batches.first_examples(), "train", observer)
         rows = functools.partial(settings.rows_at_once, self)
-        validate = Validation(task, programs, rows, observer)
+        validate = Validation(task, step_cache, rows, observer)
         for read in (data_read := summaries_of(batches.source, validate.data)):
             observer.notice(str(read))  # The readers have logged their warnings already.
         if self.warm_start and backend.is_chief and not resuming:
@@ -174,10 +174,10 @@ class Trainer(settings.Settings):
         job.resources.callback(feed.close)
         if started_weights != len(model.weights):
             self._warm_start(model, resuming, job)
-        programs.step(feed.spec, batches.count, observer)
-        facts = self._facts(task, programs, batches, job)
+        step_cache.step(feed.spec, batches.count, observer)
+        facts = self._facts(task, step_cache, batches, job)
         self._compare_ranks(backend, facts, feed, observer)
-        return _Prepared(programs, feed, validate, facts, files, data_read)
+        return _Prepared(step_cache, feed, validate, facts, files, data_read)
 
     def _give_vocabularies(self, model: keras.Model, resuming: bool, job: _Job) -> int | None:
         """Loads and shares layers' state before the data or any call of the model needs it.
@@ -213,7 +213,7 @@ class Trainer(settings.Settings):
         return callbacks
 
     def _checkpoints(self, run: _Prepared, job: _Job) -> CheckpointManager:
-        model, optimizers = run.programs.learner.model, run.programs.learner.optimizers
+        model, optimizers = run.step_cache.learner.model, run.step_cache.learner.optimizers
         checkpoints = CheckpointManager(
             job.folder,
             self.keep_checkpoints,
@@ -228,12 +228,12 @@ class Trainer(settings.Settings):
 
     def _open_outputs(self, run: _Prepared, job: _Job, found: Checkpoint | None) -> Journal:
         """Starts the folder's files, now that no refusal to resume can follow."""
-        learner, taken = run.programs.learner, found.step if found else 0
+        learner, taken = run.step_cache.learner, found.step if found else 0
         if self.trace_steps is not None:
             Trace.check(self.trace_steps, run.feed.goal)
             if self.trace_steps[0] <= taken:
                 job.observer.warn(f"No trace is written: the run is already at step {taken}.")
-        xla = {"xla": run.programs.current.uses_xla}
+        xla = {"xla": run.step_cache.current.uses_xla}
         hyperparameters = settings.hyperparameters(self, learner.optimizers) | xla
         if found and found.has_ended(run.feed.goal):  # What is reported is the earlier start's.
             hyperparameters = found.facts.get("hyperparameters", xla)
@@ -247,7 +247,7 @@ class Trainer(settings.Settings):
         data_summary.write(run.data_read, job.folder)
         if self.trace_steps is not None:
             trace = Trace(self.trace_steps, job.folder / "tensorboard", job.observer)
-            run.programs.add_hook(job.resources.enter_context(contextlib.closing(trace)))
+            run.step_cache.add_hook(job.resources.enter_context(contextlib.closing(trace)))
         return Journal(outputs, hyperparameters, found)
 
     def _announce_start(
@@ -274,13 +274,13 @@ class Trainer(settings.Settings):
         devices: list[str],
     ) -> Result:
         """Ends the callbacks, and scores the final weights."""
-        model, backend = run.programs.learner.model, run.programs.learner.backend
+        model, backend = run.step_cache.learner.model, run.step_cache.learner.backend
         metrics, before = loop.validation(), weights_sha256(model)
         loop.finish()
         # An average, or the best epoch's weights, may just have been put in place.
         if any(backend.peers.all_gather_object((after := weights_sha256(model)) != before)):
             metrics = run.validate()
-        if times := timing.breakdown(loop.speed, run.programs.current.delays, backend):
+        if times := timing.breakdown(loop.speed, run.step_cache.current.delays, backend):
             times["goodput"] = backend.peers.broadcast_object(loop.goodput.share(loop.speed))
         facts = found.facts if found and found.has_ended(run.feed.goal) else vars(run.facts)
         return Result(
@@ -307,7 +307,9 @@ class Trainer(settings.Settings):
         job.observer.emit("finish", result=result.as_dict(), model_dir=model_dir)
         return result
 
-    def _facts(self, task: Task, programs: Programs, batches: Batches, job: _Job) -> RunFacts:
+    def _facts(
+        self, task: Task, step_cache: CompiledStepCache, batches: Batches, job: _Job
+    ) -> RunFacts:
         data: dict[str, int | str] = {}
         cut: dict[str, int | str] = {}
         if not self.micro_batch_tokens:
@@ -315,18 +317,20 @@ class Trainer(settings.Settings):
             fixed = self.micro_batch_size or self.update_cycle
             size = self.global_batch_size // batches.count
             cut["micro_batch_size"] = size if fixed else "one a replica"
-        objective = task.objective(programs.learner.model) if isinstance(task, ModelTask) else task
+        objective = (
+            task.objective(step_cache.learner.model) if isinstance(task, ModelTask) else task
+        )
         saves = job.backend.peers.broadcast_object(job.folder is not None)
         if saves or job.backend.topology.processes > 1:  # Else nothing will compare it.
             with announced(job.observer, "hashing the training data"):
                 content = batches.content(job.observer)
             data |= {CONTENT_FACT: content} if content else {}
-        loss = loss_facts(programs, objective, self.class_weight, saves)
+        loss = loss_facts(step_cache, objective, self.class_weight, saves)
         names = ("warm_start", "eval_steps", "keep_best")
         others = {name: redact(repr(getattr(self, name))) for name in names}
         others |= callback_facts(as_list(self.callbacks))
         arithmetic = {"precision": repr(self.precision)}
-        return run_facts(programs, data | batches.identity(), cut, arithmetic, loss, others)
+        return run_facts(step_cache, data | batches.identity(), cut, arithmetic, loss, others)
 
     def _compare_ranks(
         self, backend: Backend, facts: RunFacts, feed: TaskFeed, observer: Observer

@@ -12,7 +12,7 @@ from neurst_like.data.datasets import as_data, in_batches
 from neurst_like.training.callbacks import Callbacks, Logs
 from neurst_like.training.evaluation import Evaluation
 from neurst_like.training.predictions import joined, predictions
-from neurst_like.training.programs import Programs
+from neurst_like.training.step_cache import CompiledStepCache
 
 
 class Validation:
@@ -24,14 +24,14 @@ class Validation:
     def __init__(
         self,
         task: Task,
-        programs: Programs,
+        step_cache: CompiledStepCache,
         rows: Callable[..., int],
         observer: Observer,
         split: str = "validation",
     ) -> None:
-        given, learner = task.data(split), programs.learner
+        given, learner = task.data(split), step_cache.learner
         self.data = None if given is None else as_data(given, split, learner.model)
-        self._programs = programs
+        self._step_cache = step_cache
         self._task = task
         self._split = split
         self._task_scores = type(task).score is not Task.score
@@ -48,12 +48,12 @@ class Validation:
             batch_rows *= -(-REHEARSED_ROWS // batch_rows)
         batches, cut = in_batches(self.data, batch_rows), (self._rows, None)
         self._evaluation = Evaluation(
-            programs, batches, observer, cut, split, examples, self._task_logs
+            step_cache, batches, observer, cut, split, examples, self._task_logs
         )
 
     def logged_names(self) -> list[str] | None:
         """What callbacks will be given, unless only a validation can tell."""
-        learner = self._programs.learner
+        learner = self._step_cache.learner
         names = learner.logged_names()
         if self.data is None:
             return names
@@ -74,7 +74,7 @@ class Validation:
     def _task_logs(self) -> Logs:
         if self.data is None or not self._task_scores:
             return {}
-        model, backend = self._programs.learner.model, self._programs.learner.backend
+        model, backend = self._step_cache.learner.model, self._step_cache.learner.backend
         found = joined(
             predictions(self._task, model, self.data, self._rows, backend, self._observer)
         )

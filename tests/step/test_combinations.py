@@ -171,7 +171,7 @@ def test_an_own_steps_gradients_are_reduce_scattered_unless_it_reads_them(kind, 
     model = GradAccumModel(seeded(build), InMemory(3), shard_optimizer=True)
     model.fit(*POINTS, batch_size=8, shuffle=False, verbose=0)
     assert_close(model.get_weights(), keras_epoch(build, POINTS)[0])
-    reducers = model.programs.current.hooks
+    reducers = model.step_cache.current.hooks
     assert any(isinstance(reducer, ScatteredSum) for reducer in reducers) == is_scattered
 
 

@@ -20,7 +20,7 @@ from neurst_like.remote.mirror import is_url
 from neurst_like.step.transforms.patterns import base_of
 from neurst_like.training.facts import run_facts
 from neurst_like.training.loop import Cadence, Loop
-from neurst_like.training.programs import Programs
+from neurst_like.training.step_cache import CompiledStepCache
 
 _KERAS_BACKUP = "latest.weights.h5"
 
@@ -63,7 +63,7 @@ class Backup:
     @contextlib.contextmanager
     def resumed(
         self,
-        programs: Programs,
+        step_cache: CompiledStepCache,
         data: dict[str, Any],
         loss: dict[str, Any],
         settings: dict[str, Any],
@@ -73,11 +73,11 @@ class Backup:
 
         If the block succeeds, the checkpoints are deleted, unless the callback says to keep them.
         """
-        learner = programs.learner
+        learner = step_cache.learner
         backend, options, model = learner.backend, learner.options, learner.model
         cut = {"micro_batch_size": options.micro_batch_size, "update_cycle": options.update_cycle}
         variables = TrainState(model, learner.optimizers, backend, base_of(model.weights))
-        facts = run_facts(programs, data, cut, {}, loss, settings)
+        facts = run_facts(step_cache, data, cut, {}, loss, settings)
         with self._opened(backend.is_chief) as folder:
             manager = CheckpointManager(
                 folder, self._keep, None, variables, facts, backend, observer, "backup_dir"
@@ -92,7 +92,7 @@ class Backup:
 
     def train(self, loop: Loop, found: Checkpoint | None) -> None:
         """Runs `loop` from the checkpoint that `resumed` has loaded."""
-        learner, observer = loop.programs.learner, loop.observer
+        learner, observer = loop.step_cache.learner, loop.observer
         loop.begin(found)
         if found and loop.checkpoints and (loop.feed.finished or loop.callbacks.stop_training):
             loop.checkpoints.require_unchanged(found)

@@ -15,8 +15,8 @@ from neurst_like.data.reading.epochs import Epochs
 from neurst_like.data.reading.rounds import Rounds
 from neurst_like.step.learner import Learner
 from neurst_like.training.feed import Feed
-from neurst_like.training.programs import Programs
 from neurst_like.training.progress.startup import announced
+from neurst_like.training.step_cache import CompiledStepCache
 
 
 class KerasFeed(Feed):
@@ -29,12 +29,14 @@ class KerasFeed(Feed):
         spec: What every micro-batch so far has fitted.
     """
 
-    def __init__(self, data: Epochs, epochs: range, programs: Programs, observer: Observer) -> None:
+    def __init__(
+        self, data: Epochs, epochs: range, step_cache: CompiledStepCache, observer: Observer
+    ) -> None:
         self._data = data
-        self._backend, self._options = programs.learner.backend, programs.learner.options
+        self._backend, self._options = step_cache.learner.backend, step_cache.learner.options
         self._observer = observer
         self.step = self.epoch_start = self._backend.peers.broadcast_object(
-            _steps_taken(programs.learner), 0, CollectiveKind.FIT
+            _steps_taken(step_cache.learner), 0, CollectiveKind.FIT
         )
         self.epoch = self._first_epoch = epochs.start
         self.goal = epochs.stop
@@ -44,7 +46,7 @@ class KerasFeed(Feed):
         self.spec = self._rounds.spec
         if data.reader.note and self._backend.topology.processes > 1 and not self._rounds.sharded:
             observer.notice(data.reader.note)
-        programs.build(self._rounds.first_examples, "training", observer)
+        step_cache.build(self._rounds.first_examples, "training", observer)
         self.epoch_length = self._rounds.length
         self._ran_out = False
         self._rows: dict[int, int] = {}  # Of each step of the latest chunk, in this process.

@@ -27,10 +27,10 @@ from neurst_like.training.facts import callback_facts, loss_facts
 from neurst_like.training.frozen_base import share_all_but_base
 from neurst_like.training.loop import Cadence, Loop
 from neurst_like.training.model import WrappedModel
-from neurst_like.training.programs import Programs, compiled_learner
 from neurst_like.training.progress.script import ScriptObserver
 from neurst_like.training.progress.summaries import Summaries
 from neurst_like.training.signals import stopping_on_signals
+from neurst_like.training.step_cache import CompiledStepCache, compiled_learner
 
 _HOW_TO_RUN = ("jit_compile", "run_eagerly", "steps_per_execution")
 _HOW_TO_SAVE = "Give fit a keras.callbacks.BackupAndRestore, and it will save before it stops."
@@ -61,12 +61,12 @@ class GradAccumModel(WrappedModel):
         self._shared_weights = False
 
     @property
-    def programs(self) -> Programs:
+    def step_cache(self) -> CompiledStepCache:
         """Follows the inner model's own `compile`, unless this model's has stood in for it."""
         mark = private.compile_mark(self.model)
         if self._compile_arguments is None and mark is not self._compile_mark:
             self._use_compiled(jit_compile=self.model.jit_compile)
-        return super().programs
+        return super().step_cache
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """As in Keras. `loss` may also be a `Task`, which then gives the metrics too.
@@ -105,7 +105,7 @@ class GradAccumModel(WrappedModel):
         require_positive(True, steps_per_execution=steps_per_execution or 0)
         self.steps_per_execution = steps_per_execution
         self._shared_weights = False
-        self.use(Programs(learner))
+        self.use(CompiledStepCache(learner))
 
     def _compile_objective(
         self,
@@ -155,7 +155,7 @@ class GradAccumModel(WrappedModel):
         validation_freq: int | Sequence[int] = 1,
     ) -> keras.callbacks.History:
         """Trains as Keras would on each whole batch, from rank 0's weights."""
-        programs = self.programs
+        step_cache = self.step_cache
         backup, callbacks = Backup.among(as_list(callbacks))
         validated = validation_freq
         if not isinstance(validated, list | tuple):
@@ -177,7 +177,7 @@ class GradAccumModel(WrappedModel):
                 x, y, weight = keras.utils.unpack_x_y_sample_weight(validation_data)
                 rows = validation_batch_size or batch_size
                 held_out = Epochs.of(self.model, x, y, weight, rows, validation_steps)
-                evaluation = Evaluation(programs, held_out, observer)
+                evaluation = Evaluation(step_cache, held_out, observer)
             runner = Callbacks(callbacks, self, self.backend, verbose, epochs, feed.epoch_length)
 
             def validate(hooks: Callbacks) -> contextlib.AbstractContextManager[Logs]:
@@ -185,17 +185,17 @@ class GradAccumModel(WrappedModel):
                     return evaluation.scored(hooks)
                 return contextlib.nullcontext({})
 
-            summaries = Summaries(programs, observer)
+            summaries = Summaries(step_cache, observer)
             if backup:
                 sizes = {"batch size": batch_size} | feed.identity()
-                loss = loss_facts(programs, self._objective, class_weight, saves=True)
+                loss = loss_facts(step_cache, self._objective, class_weight, saves=True)
                 facts = (sizes, loss, callback_facts(callbacks))
-                with backup.resumed(programs, *facts, observer) as (checkpoints, found):
+                with backup.resumed(step_cache, *facts, observer) as (checkpoints, found):
                     parts = (backup.cadence, validate, runner, summaries, observer, checkpoints)
-                    backup.train(Loop(programs, feed, *parts, backup.how_to_resume), found)
+                    backup.train(Loop(step_cache, feed, *parts, backup.how_to_resume), found)
             else:
                 self._share_weights()
-                loop = Loop(programs, feed, Cadence(), validate, runner, summaries, observer)
+                loop = Loop(step_cache, feed, Cadence(), validate, runner, summaries, observer)
                 loop.begin(None)
                 loop.run()
                 loop.finish()
@@ -210,16 +210,16 @@ class GradAccumModel(WrappedModel):
         return_dict: bool = False,
     ) -> Any:
         """Takes one step on a global batch. The first call starts from rank 0's weights."""
-        programs, observer = self.programs, ScriptObserver(self.backend, 0)
+        step_cache, observer = self.step_cache, ScriptObserver(self.backend, 0)
         data = Epochs.of(self.model, x, y, sample_weight, steps=1, class_weight=class_weight)
         feed = self._feed(data, range(1), observer)
-        if not self._shared_weights or programs.is_stale:
+        if not self._shared_weights or step_cache.is_stale:
             self._share_weights()
-            programs.follow_layer_state()
-            programs.retrace_if_stale(observer)
-        summaries = Summaries(programs, observer)
+            step_cache.follow_layer_state()
+            step_cache.retrace_if_stale(observer)
+        summaries = Summaries(step_cache, observer)
         for chunk in feed.rest_of_epoch(1):
-            step = programs.step(chunk.spec, None, observer)
+            step = step_cache.step(chunk.spec, None, observer)
             step.run(chunk.blocks, 0, 1, chunk.first)
             step.settle()
         return self._as_returned(summaries.epoch_values(), return_dict)
@@ -238,12 +238,12 @@ class GradAccumModel(WrappedModel):
 
     def _feed(self, data: Epochs, epochs: range, observer: Observer) -> KerasFeed:
         """A collective, which also traces the step for the first batch."""
-        feed = KerasFeed(data, epochs, self.programs, observer)
-        self.programs.step(feed.spec, None, observer)
+        feed = KerasFeed(data, epochs, self.step_cache, observer)
+        self.step_cache.step(feed.spec, None, observer)
         return feed
 
     def _share_weights(self) -> None:
-        optimizers = self.programs.learner.optimizers.values()
+        optimizers = self.step_cache.learner.optimizers.values()
         slots = [slot for optimizer in optimizers for slot in private.optimizer_state(optimizer)]
         share_all_but_base(self.model, self.backend, slots)
         self._shared_weights = True

@@ -8,28 +8,31 @@ import numpy as np
 from neurst_like import private
 from neurst_like.api.observer import Observer
 from neurst_like.training.callbacks import Logs
-from neurst_like.training.programs import Programs
+from neurst_like.training.step_cache import CompiledStepCache
 
 
 class Summaries:
     """A line holds means over the steps since the last line; a callback's logs, over the epoch."""
 
     def __init__(
-        self, programs: Programs, observer: Observer, sink: Callable[[Logs], None] | None = None
+        self,
+        step_cache: CompiledStepCache,
+        observer: Observer,
+        sink: Callable[[Logs], None] | None = None,
     ) -> None:
-        self._programs = programs
+        self._step_cache = step_cache
         self._observer = observer
         self._sink = sink
-        programs.current.take_totals()  # A `fit` that was interrupted may have left some.
-        self._epoch = programs.current.totals  # This epoch's steps, up to the last line.
+        step_cache.current.take_totals()  # A `fit` that was interrupted may have left some.
+        self._epoch = step_cache.current.totals  # This epoch's steps, up to the last line.
         self._warned = False
 
     def show_progress(self, step: int, rate: float) -> None:
-        loss = self._programs.current.totals.loss
+        loss = self._step_cache.current.totals.loss
         self._observer.emit("progress", step=step, loss=loss, examples_per_second=rate)
 
     def epoch_values(self) -> Logs:
-        totals = self._epoch + self._programs.current.totals
+        totals = self._epoch + self._step_cache.current.totals
         return totals.logs() if totals else {}
 
     def logs(self, validation: Logs) -> Logs:
@@ -42,7 +45,7 @@ class Summaries:
         return logs
 
     def write(self, step: int, rate: float, validation: Logs) -> None:
-        compiled, learner = self._programs.current, self._programs.learner
+        compiled, learner = self._step_cache.current, self._step_cache.learner
         means = compiled.totals.logs() if compiled.totals else {}
         line = {"step": step, **means, **_prefixed(validation)}
         for name, optimizer in learner.optimizers.items():
@@ -67,10 +70,10 @@ class Summaries:
         self._observer.emit("record", values=line)
 
     def state(self) -> dict[str, np.ndarray]:
-        return {"tallies": np.stack([self._programs.current.totals.array, self._epoch.array])}
+        return {"tallies": np.stack([self._step_cache.current.totals.array, self._epoch.array])}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        self._programs.current.totals, self._epoch = map(self._epoch.like, state["tallies"])
+        self._step_cache.current.totals, self._epoch = map(self._epoch.like, state["tallies"])
 
 
 def _prefixed(validation: Logs) -> Logs:

@@ -13,10 +13,10 @@ from neurst_like.checkpoints.manager import CheckpointManager
 from neurst_like.checkpoints.store import Store
 from neurst_like.errors import TrainingError
 from neurst_like.training.callbacks import Callbacks, writes_files
-from neurst_like.training.programs import Programs
 from neurst_like.training.recovery import rescue
 from neurst_like.training.recovery.comparison import Comparison
 from neurst_like.training.recovery.rescue import Rescue
+from neurst_like.training.step_cache import CompiledStepCache
 
 
 class LoopState(NamedTuple):
@@ -33,12 +33,12 @@ class Survivor:
     @staticmethod
     def of(
         checkpoints: CheckpointManager,
-        programs: Programs,
+        step_cache: CompiledStepCache,
         callbacks: Callbacks,
         state: Callable[[int | None], LoopState],
     ) -> "Survivor":
         """A collective: this process's survivor, which saves if it holds a whole checkpoint."""
-        backend = programs.learner.backend
+        backend = step_cache.learner.backend
         if backend.topology.processes == 1:
             return Survivor()
         store = checkpoints.chiefs_store()
@@ -46,7 +46,7 @@ class Survivor:
         only_on_chief = backend.peers.broadcast_object(any(map(writes_files, own)))
         is_whole = (
             not checkpoints.variables.sharded
-            and rescue.keep_no_state(programs.current.hooks)
+            and rescue.keep_no_state(step_cache.current.hooks)
             and (backend.is_chief or not only_on_chief)
         )
         saves = bool(Rescue.current and store and is_whole)
@@ -57,7 +57,7 @@ class Survivor:
         comparison = Comparison(checkpoints.variables, backend, callbacks.train_interval, any_acts)
         if not (saves and Rescue.current and store):
             return _Comparing(comparison)
-        return _Saving(comparison, Rescue.current, checkpoints, store, programs, callbacks, state)
+        return _Saving(comparison, Rescue.current, checkpoints, store, step_cache, callbacks, state)
 
     def compare_if_due(self, step: int) -> None:
         """A collective, between calls of the step: raises if the replicas have drifted apart."""
@@ -107,7 +107,7 @@ class _Saving(_Comparing):
     _rescue: Rescue
     _checkpoints: CheckpointManager
     _store: Store
-    _programs: Programs
+    _step_cache: CompiledStepCache
     _callbacks: Callbacks
     _state: Callable[[int | None], LoopState]
 
@@ -131,7 +131,7 @@ class _Saving(_Comparing):
 
     @contextlib.contextmanager
     def stepping(self, first_step: int, begin: int) -> Iterator[None]:
-        position = self._programs.current.position
+        position = self._step_cache.current.position
 
         def save() -> int | None:
             if not position or (index := position.index()) is None:
@@ -155,7 +155,7 @@ class _Saving(_Comparing):
 
     def _read(self, step: int | None = None) -> tuple[LoopState, dict[str, Any]]:
         state = self._state(step)
-        state.arrays.update(self._programs.current.state())
+        state.arrays.update(self._step_cache.current.state())
         return state, self._checkpoints.variables.own_values()
 
     def _save(self, state: LoopState, values: dict[str, Any]) -> int:

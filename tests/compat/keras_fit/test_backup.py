@@ -41,12 +41,12 @@ def fit():
     model.compile("adam", "crossentropy", metrics=["accuracy"], jit_compile=False)
     model.fit(FEATURES, CLASSES, 8, epochs=0, verbose=0)
     start = [(v, v.numpy()) for v in (*model.weights, *model.optimizer.variables)]
-    fresh = dict(model.programs.current.state())
+    fresh = dict(model.step_cache.current.state())
 
     def fit(*callbacks, data=(FEATURES, CLASSES, 8), epochs=4):
         for variable, value in start:
             variable.assign(value)
-        model.programs.current.restore(fresh)
+        model.step_cache.current.restore(fresh)
         decay = keras.callbacks.LearningRateScheduler(lambda _, rate: rate * 0.9)
         plateau = keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=2, min_delta=10)
         found = model.fit(*data, epochs=epochs, callbacks=[decay, plateau, *callbacks], verbose=0)

@@ -303,7 +303,7 @@ def xla(strategy):
 
         class Asks(keras.callbacks.Callback):
             def on_test_begin(self, logs=None):
-                found.append(self.model.programs.learner._jit_compile)
+                found.append(self.model.step_cache.learner._jit_compile)
 
         model.evaluate(data, verbose=0, callbacks=[Asks()])
         return found[0]

@@ -23,8 +23,8 @@ from neurst_like.run_folder.outputs import weights_sha256
 from neurst_like.step.sharding import shards
 from neurst_like.training import trained
 from neurst_like.training.predictions import joined, predictions
-from neurst_like.training.programs import Programs
 from neurst_like.training.progress.timing import Speed
+from neurst_like.training.step_cache import CompiledStepCache
 from neurst_like.training.validation import Validation
 from support import table_models
 
@@ -57,7 +57,7 @@ def opened(backend, folder):
         "hashes": hashes,
         "split": sum(shards.of(weight) is not None for weight in learner.model.weights),
         "predictions": np.array(columns["prediction"]),
-        "metrics": Validation(task, Programs(learner), lambda *_, **__: 4, Observer())(),
+        "metrics": Validation(task, CompiledStepCache(learner), lambda *_, **__: 4, Observer())(),
     }
 
 

@@ -52,7 +52,7 @@ def compiled_learner(
     )
 
 
-class Programs:
+class CompiledStepCache:
     """Tracing takes seconds, so a model keeps these from one `fit` to the next, until `compile`.
 
     They are traced again after Keras's `make_train_function(force=True)` or `make_test_function`,
