@@ -23,6 +23,11 @@ def replace_storage(variable: keras.Variable, storage: Any) -> None:
     variable._value = storage
 
 
+def renew_storage(variable: keras.Variable, value: Any) -> None:
+    """Undoes `replace_storage`, with a new TensorFlow variable that holds `value`."""
+    variable._initialize(value)
+
+
 def pass_as(storage: Any, variable: keras.Variable, optimizer: keras.Optimizer) -> None:
     """Makes `optimizer` know `variable` while `storage` is behind it, on any replica."""
     storage._unique_id = optimizer._var_key(variable)

@@ -176,7 +176,7 @@ class Learner:
         if self.options.sparse_updates and not self._parameters.tables:
             observer.warn(
                 "sparse_updates and shard_embeddings do nothing here, since the model has no "
-                "keras.layers.Embedding."
+                "keras.layers.Embedding, or only in LoRA's frozen base."
             )
         # The fused kernel rounds differently, and exact mode keeps its bits across releases.
         with self._mode(), fused_batch_norm(not self.options.exact):

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 from keras.optimizers import SGD, LossScaleOptimizer
 
-from neurst_like import ConfigError, GradAccumModel, KerasTask, LoRA, Trainer
+from neurst_like import ConfigError, GradAccumModel, KerasTask, LoRA, Trainer, sharded_embeddings
 from neurst_like.api.backend import Alone
 from neurst_like.step.sharding import shards
 from neurst_like.step.sharding.scatter import ScatteredSum
@@ -197,9 +197,13 @@ def test_a_trainers_class_weights_reach_a_compiled_model_as_in_keras(kind):
 def test_split_tables_beside_lora_train_as_whole_ones_do():
     def weights(backend, **options):
         lora = LoRA(2, layers="hidden", also_train="users")
-        model = GradAccumModel(seeded(table_models.model), backend, lora=lora, **options)
+        with sharded_embeddings(backend):
+            network = seeded(table_models.model)
+        model = GradAccumModel(network, backend, lora=lora, **options)
         model.compile(keras.optimizers.Adagrad(0.1), "mse")
         model.fit(*LOOKUPS, batch_size=8, shuffle=False, verbose=0)
-        return [weight.numpy() for weight in model.model.weights]
+        split = [weight.path for weight in network.weights if shards.of(weight)]
+        assert split == ["users/embeddings"] * (backend.size > 1)
+        return [weight.numpy() for weight in network.weights]
 
     assert_close(weights(InMemory(2), shard_embeddings=True), weights(Alone()))

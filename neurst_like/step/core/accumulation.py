@@ -128,7 +128,7 @@ def _on_one_replica(
     def plus(sums: Sequence[Partial | None], index: tf.Tensor) -> list[Partial]:
         arrays, key = phase.reader.spec.unpack(block, index), tf.gather(block.keys, index)
         parts = phase.contribute(phase.reader.for_micro_batch(inputs, arrays, key), arrays, key)
-        return [reducer.add(*pair) for reducer, *pair in zip(reducers, sums, parts, strict=True)]
+        return [r.add(old, new) for r, old, new in zip(reducers, sums, parts, strict=True)]
 
     least, most = phase.each_replica_has
     if least == most == 1:

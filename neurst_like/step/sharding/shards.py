@@ -80,7 +80,7 @@ class Shards:
             yield piece
 
 
-def mark(variable: keras.Variable, shards: Shards) -> None:
+def mark(variable: keras.Variable, shards: Shards | None) -> None:
     """From now on checkpoints, hashes and broadcasts go by `shards`, and not by `variable`."""
     setattr(variable, _SHARDS, shards)
 

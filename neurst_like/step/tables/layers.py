@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeAlias
 
 import keras
@@ -93,11 +93,12 @@ def _by_blocks(ours: Any, stock: Any) -> Any:
     return method
 
 
-def tables_of(model: keras.Model) -> list[keras.Variable]:
-    """The tables of the Embedding layers that are built. Refuses one that is used as a whole."""
+def tables_of(model: keras.Model, left_out: Container[int]) -> list[keras.Variable]:
+    """The tables of the Embedding layers that are built, but for those `left_out`, by id."""
     found = set()
     for layer in private.all_layers(model):
-        if isinstance(layer, Embedding) and (table := private.table_of(layer)) is not None:
+        table = private.table_of(layer) if isinstance(layer, keras.layers.Embedding) else None
+        if table is not None and id(table) not in left_out:
             whole = {
                 "an embeddings_regularizer": table.regularizer,
                 "an embeddings_constraint": table.constraint,

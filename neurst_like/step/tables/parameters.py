@@ -25,6 +25,7 @@ from neurst_like.step.sharding.optimizer import sharding_of
 from neurst_like.step.tables import layers, reducer, routing, row_update, slots, storage
 from neurst_like.step.tables.reader import TableReader
 from neurst_like.step.tables.server import RowServer
+from neurst_like.step.transforms.patterns import base_of
 
 # TensorFlow computes a root or a power by vectors, and whatever is left over one by one, which
 # may round differently. With rows in multiples of this none is left over, so a row's bits don't
@@ -51,6 +52,11 @@ class TableParameters(Parameters, StepHook):
         # Whether only a row's owner has its slots, and so updates it.
         self._by_owners = self._splits or (options.shard_optimizer and backend.size > 1)
         self._slots: dict[tuple[int, int], list[keras.Variable]] = {}  # By updater and table.
+        # Each rank loads and hashes LoRA's frozen base by itself, so none of that stays split.
+        base = base_of(model.weights) if options.shard_embeddings else []
+        self._whole = set(map(id, base))
+        for weight in base:
+            storage.join(weight, backend)
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -164,7 +170,7 @@ class TableParameters(Parameters, StepHook):
         return [v for v in super()._replicated() if not (self.is_table(v) or id(v) in by_rows)]
 
     def _find_tables(self) -> None:
-        tables = layers.tables_of(self.model)
+        tables = layers.tables_of(self.model, self._whole)
         if set(map(id, tables)) == self._table_ids:
             return
         self.tables, self._table_ids = tables, set(map(id, tables))
@@ -189,7 +195,7 @@ class TableParameters(Parameters, StepHook):
         """Does for rows that a model's own step has worked on what `TableSum` does for others."""
         if gradient.is_finite is not None:
             return gradient
-        rows, ids, *_ = reducer.summed_by_id(tf.cast(gradient.ids, tf.int64), gradient.values)
+        ids, rows = reducer.summed_by_id(tf.cast(gradient.ids, tf.int64), gradient.values)
         is_finite = all_finite(rows)
         rows = reducer.by_value(rows, self.options, AppliedBy(finish.optimizer, finish.scaled))
         squares = reducer.sum_in_order(reducer.row_squares(rows))

@@ -52,7 +52,7 @@ class TableSum(Reducer):
 
     def add(self, partial: Partial | None, parts: list[Any]) -> Partial:
         found = list(map(summed_by_id, parts[0][: self._count], parts[0][self._count :]))
-        new = (*(each.ids for each in found), *(each.values for each in found))
+        new = (*(ids for ids, _ in found), *(rows for _, rows in found))
         if partial is None:
             return new
         return tuple(tf.concat(pair, 0) for pair in zip(partial, new, strict=True))
@@ -60,13 +60,13 @@ class TableSum(Reducer):
     def reduce(self, partials: Sequence[Partial], exchange: Exchange) -> Sequence[Rows]:
         def merged(local: int, ids: Any, rows: Any, finite: Any) -> Rows:
             found = []
-            for segment, each, flag in zip(
+            for segment, (distinct, sums), flag in zip(
                 self.segments, map(summed_by_id, ids, rows), finite, strict=True
             ):
-                values = exchange.merged(local, segment, each.values)
+                values = exchange.merged(local, segment, sums)
                 if segment.applied_by:
                     values = by_value(values, self._limits, segment.applied_by)
-                found.append(PartialGradient(values, each.ids, None, flag))
+                found.append(PartialGradient(values, distinct, None, flag))
             return found
 
         totals = exchange.each(merged, *self._sent(partials, exchange))
@@ -86,7 +86,7 @@ class TableSum(Reducer):
     def values(self, total: Rows) -> list[PartialGradient]:
         return list(total)
 
-    def _sent(self, partials: Sequence[Partial], exchange: Exchange) -> list[routing.Each]:
+    def _sent(self, partials: routing.Each, exchange: Exchange) -> list[routing.Each]:
         """For each local replica and table: the ids that came, their rows, and if all is finite."""
         backend, count = exchange.backend, self._count
         if not self._by_owners:
@@ -107,11 +107,10 @@ class TableSum(Reducer):
         return clipping.needs_norm(self._limits, updater)
 
 
-def summed_by_id(ids: tf.Tensor, rows: tf.Tensor) -> PartialGradient:
+def summed_by_id(ids: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     with tf.device(routing.HOST):
         distinct, places = tf.unique(ids)
-        sums = tf.math.unsorted_segment_sum(rows, places, tf.size(distinct))
-        return PartialGradient(sums, distinct)
+        return distinct, tf.math.unsorted_segment_sum(rows, places, tf.size(distinct))
 
 
 def by_value(rows: tf.Tensor, limits: clipping.Limits, applied_by: AppliedBy) -> tf.Tensor:

@@ -161,6 +161,15 @@ def split(variable: keras.Variable, backend: Backend) -> None:
         _split(variable, backend).write_chiefs(whole)
 
 
+def join(variable: keras.Variable, backend: Backend) -> None:
+    """A collective: makes a split variable whole again, on every replica."""
+    if storage := of(variable):
+        whole = np.concatenate(list(storage.shards.pieces()))
+        shards.mark(variable, None)
+        with backend.scope():
+            private.renew_storage(variable, whole)
+
+
 def save(variable: keras.Variable, store: Any, key: str) -> None:
     """For `save_own_variables`. A split variable goes into the file a block at a time."""
     storage, shape = of(variable), tuple(variable.shape)

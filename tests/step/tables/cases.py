@@ -135,7 +135,7 @@ class OwnStep(keras.Model):
 
 
 def own_step_with_lora(backend, folder):
-    """A frozen table and two trained ones, all split, through a stop and a resume."""
+    """A frozen table, and two trained ones that are split, through a stop and a resume."""
 
     def build():
         network = table_models.model()

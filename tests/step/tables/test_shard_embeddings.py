@@ -80,4 +80,4 @@ def test_ranks_may_end_their_calls_of_the_step_at_different_steps():
 
 def test_an_own_step_with_lora_resumes_and_ends_as_on_one_replica(tmp_path):
     weights, metrics, _ = cases.own_step_with_lora(Alone(), tmp_path / "run")
-    assert ranks("own_step_with_lora") == [(weights, metrics, 3)] * 2
+    assert ranks("own_step_with_lora") == [(weights, metrics, 2)] * 2
