@@ -17,7 +17,7 @@ def on_rank_1():
     return backend.all_reduce(1 / (1 - backend.rank))
 
 def after():
-    return backend.gather(backend.rank)
+    return backend.all_gather_object(backend.rank)
 
 record(backend, [before, on_rank_1, after])
 """

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import copy
 import dataclasses
-import json
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -184,14 +183,6 @@ class Backend(abc.ABC):
         """The `value` of the process `root`: anything that `pickle` takes."""
         return self.peers.broadcast_object(value, root, dumps=pickle.dumps)
 
-    def exchange(self, payload: bytes) -> list[bytes]:
-        """Every process's `payload`, in order of rank."""
-        return self.peers.exchange(payload)
-
-    def gather(self, value: Any) -> list[Any]:
-        """`all_gather_object` of `value` as JSON would give it back: tuples become lists."""
-        return self.peers.all_gather_object(json.loads(json.dumps(value)))
-
     def shard_dataset(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         """A collective: this process's share of `dataset`. The shares hold each example once.
 
@@ -210,10 +201,6 @@ class Backend(abc.ABC):
     def collective_counter(self) -> int:
         """Counts entries to and exits from collectives: odd while this process waits in one."""
         return 0 if self.peers.leaving else self.transport.count()
-
-    def crossings(self) -> int:
-        """An older name for `collective_counter`."""
-        return self.collective_counter()
 
     def _subgroup(self, ranks: Sequence[int]) -> "Backend | None":
         """A collective: a backend of just `ranks`, in rising order. None on the other ranks."""

@@ -37,7 +37,7 @@ class Preprocessing:
 
     def reseed(self, seed: int | None) -> None:
         """Makes the draws that follow depend on `seed` alone. The next batch is traced anew."""
-        self._seed = seed
+        self._seed: int | None = seed
         self._traces: dict[str, Any] = {}
 
     def is_random(self, batch: Batch) -> bool:
@@ -79,15 +79,19 @@ class Preprocessing:
             return keras.utils.unpack_x_y_sample_weight(self._whole(source))
         # Keras's adapter takes text as objects, and neither as a list nor as NumPy's strings.
         arrays = source.read(np.arange(len(source)))
-        return optree.tree_map(lambda a: a.astype(object) if a.dtype.kind in "SU" else a, arrays)
+        arrays = optree.tree_map(lambda a: a.astype(object) if a.dtype.kind in "SU" else a, arrays)
+        return keras.utils.unpack_x_y_sample_weight(arrays)
 
     def _traced(self, arguments: Any) -> Any:
         """Traced, as in tf.data: KerasHub's tokenizers run other code when called eagerly."""
 
         def seeded(*parts: Any) -> Any:
-            if self._seed is not None:
-                tf.compat.v1.get_default_graph().seed = self._seed
-            return self._function(*parts)
+            if self._seed is None:
+                return self._function(*parts)
+            (graph := tf.compat.v1.get_default_graph()).seed = self._seed
+            done = self._function(*parts)
+            private.run_loops_in_order(graph)  # Or the examples would race for the draws.
+            return done
 
         specs = optree.tree_map(lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype), arguments)
         if (key := repr(specs)) not in self._traces:

@@ -94,6 +94,13 @@ def constant_input(graph: Any, node: Any, place: int) -> tf.Tensor:
     return tf.io.parse_tensor(value.SerializeToString(), value.dtype)
 
 
+def run_loops_in_order(graph: Any) -> None:
+    """Makes each loop of a graph that is being traced finish an iteration before the next."""
+    for op in graph.get_operations():
+        if op.type == "While":
+            op._set_attr("parallel_iterations", tf.compat.v1.AttrValue(i=1))
+
+
 def _bytes_in(tensor: tf.Tensor) -> int:
     if tensor.dtype == tf.string:
         return int(tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64)))

@@ -35,6 +35,12 @@ def cache_files(dataset: tf.data.Dataset) -> list[str]:
     return [name for cache in caches if (name := cache._filename.numpy().decode())]
 
 
+def reads_shared_job(dataset: tf.data.Dataset) -> bool:
+    """Whether it reads a named job of a tf.data service, whose readers each get a part."""
+    names = [getattr(part, "_job_name", "") for part in pipeline_of(dataset)]
+    return any(tf.strings.length(name) for name in names)
+
+
 def may_reorder(dataset: tf.data.Dataset) -> bool:
     """Whether tf.data has been allowed to give whichever element is ready first."""
     flags = [getattr(part, "_deterministic", None) for part in pipeline_of(dataset)]

@@ -103,3 +103,29 @@ def test_is_stateful():
 def test_class_weigher():
     *_, weights = private.class_weigher({1: 3.0})(tf.zeros(2), tf.constant([0.0, 1.0]))
     assert weights.numpy().tolist() == [1, 3]
+
+
+def test_reads_shared_job():
+    def served(job):
+        service = tf.data.experimental.service
+        reader = service.distribute("parallel_epochs", server.target, job)
+        return tf.data.Dataset.range(2).apply(reader).batch(2)
+
+    server = tf.data.experimental.service.DispatchServer()
+    assert private.reads_shared_job(served("shared"))
+    assert not private.reads_shared_job(served(None))
+
+
+def test_cache_files_and_may_reorder():
+    numbers = tf.data.Dataset.range(4)
+    assert private.cache_files(numbers.cache().cache("file").batch(2)) == ["file"]
+    assert private.may_reorder(numbers.map(tf.negative, 2, deterministic=False).batch(2))
+    assert not private.may_reorder(numbers.map(tf.negative, 2))
+
+
+def test_a_dataset_made_from_its_graph_still_reads_its_variables():
+    offset = tf.Variable(0, dtype=tf.int64)
+    dataset = tf.data.Dataset.range(2).map(lambda number: number + offset)
+    copy = private.dataset_from(private.graph_of(dataset), dataset)
+    offset.assign(5)
+    assert list(copy) == [5, 6]

@@ -87,5 +87,5 @@ def one_shard_is_not_finite(backend, folder):
         try:
             manager.save(1, {}, {})
         except TrainingError as error:
-            backend.exchange(b"")
+            backend.barrier()
             return [str(error), [path.name for path in folder.glob("checkpoints/*")]]

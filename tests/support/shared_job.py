@@ -14,12 +14,12 @@ import unittest
 def record(backend, cases, folder):
     """In each process: calls those of `cases`, a dict by name, that no earlier job has begun."""
     for name in [n for n in cases if _is_wanted(n) and not (folder / f"{n}.case").exists()]:
-        backend.exchange(b"")  # All have finished the case before, so a failure is this one's.
+        backend.barrier()  # All have finished the case before, so a failure is this one's.
         (begun := folder / f"{name}.case").mkdir(exist_ok=True)
         (running := begun / f"{backend.topology.rank}.running").touch()
         running.write_bytes(pickle.dumps(cases[name]()))
         running.rename(running.with_suffix(".found"))
-    backend.exchange(b"")
+    backend.barrier()
 
 
 class Outcomes:

@@ -67,6 +67,11 @@ class DatasetReader(Reader):
         self._rank = backend.topology.rank
         found = backend.peers.all_gather_object(tuple(private.shards_of(self._given)), kind)
         self.sharded = len(set(found)) == len(found)
+        if private.reads_shared_job(self._given) and not self.sharded:
+            raise ConfigError(
+                f"The {self.name} reads a tf.data service's job that the ranks share, so each "
+                "would get only some of the examples. Leave job_name out, or use a DataService."
+            )
         if self.sharded:
             # The job's own copy, which no rank can move on by looking at the dataset. It is kept,
             # so that a second `fit` goes on to new orders.
