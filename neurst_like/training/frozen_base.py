@@ -10,6 +10,7 @@ from neurst_like.checkpoints import layer_state
 from neurst_like.checkpoints.identity import require_same_on_all_ranks
 from neurst_like.checkpoints.state import sha256_of, share
 from neurst_like.run_folder.weights import WarmStart
+from neurst_like.step.tables import storage
 from neurst_like.step.transforms.patterns import base_of
 
 
@@ -17,8 +18,7 @@ def warm_start_base(
     warm_start: WarmStart, model: keras.Model, backend: Backend, observer: Observer
 ) -> None:
     """A collective, for every start: a checkpoint has no base, so a resume needs this one too."""
-    if backend.is_chief:
-        warm_start.load(model, observer)
+    storage.load_on_chief(model.weights, backend, lambda: warm_start.load(model, observer))
     base = base_of(model.weights)
     if len(set(backend.peers.all_gather_object(sha256_of(base)))) > 1:
         share(base, backend)  # The file may be on the chief's host alone.

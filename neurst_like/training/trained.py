@@ -49,8 +49,10 @@ def opened(
         if not learner.model.built or not learner.model.weights:
             data = split_data(task, "train", learner.model)
             learner.build(next(one_pass(data, 8)), "train", observer)
-        if chosen.lora and chosen.warm_start and backend.is_chief and file.suffix != ".keras":
-            chosen.warm_start.load(learner.model, observer)  # It may have given the frozen base.
+        if chosen.lora and chosen.warm_start and file.suffix != ".keras":
+            # It may have given the frozen base.
+            load = functools.partial(chosen.warm_start.load, learner.model, observer)
+            storage.load_on_chief(learner.model.weights, backend, load)
         load = functools.partial(weights.load_all, learner.model, file, observer)
         storage.load_on_chief(learner.model.weights, backend, load)
     share(learner.model.weights, backend)

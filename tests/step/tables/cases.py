@@ -135,7 +135,7 @@ class OwnStep(keras.Model):
 
 
 def own_step_with_lora(backend, folder):
-    """A frozen table, and two trained ones that are split, through a stop and a resume."""
+    """A frozen table, and two trained ones that are split, through a warm start and a resume."""
 
     def build():
         network = table_models.model()
@@ -143,8 +143,13 @@ def own_step_with_lora(backend, folder):
         model.compile(keras.optimizers.RMSprop(0.05), "mse", jit_compile=False)
         return model
 
+    file = folder.with_suffix(".keras")
+    if backend.is_chief:
+        keras.utils.set_random_seed(5)
+        table_models.model().save(file)
     lora = LoRA(2, layers="hidden", also_train="users|parity")
     settings = {"global_batch_size": 12, "micro_batch_size": 4, "exact": True, "clip_norm": 0.5}
+    settings["warm_start"] = WarmStart(str(file))
     for steps in (2, 4):
         task = KerasTask(build, (X, Y), (X, Y))
         trainer = Trainer(task, train_steps=steps, lora=lora, shard_embeddings=True, **settings)
