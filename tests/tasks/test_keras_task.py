@@ -105,7 +105,7 @@ def test_a_run_is_evaluated_predicted_with_and_exported(cli, tmp_path):
 
     recorded = (run / "config.gin").read_text()
     again = cli(*commands.train(run, "Trainer.clip_norm = 0.1", gin_file=config))
-    assert "No step was taken" in again.err
+    assert "has ended, at step 4, with other settings: the clip_norm" in again.err
     assert (run / "config.gin").read_text() == recorded
 
 

@@ -146,13 +146,14 @@ def test_a_finished_run_reports_the_settings_that_made_it(tmp_path):
     first, events = CLIMB.train(tmp_path, validation=HALF), Events()
     assert [line["step"] for line in first.history] == [1, 2, 3, 4, 5, 6]
     assert first.devices == ["CPU"]
-    other = dataclasses.replace(CLIMB, optimizer=lambda: keras.optimizers.SGD(0.5))
-    again = other.trainer(HALF, clip_norm=0.1).train(tmp_path, _observer=events)
+    with pytest.raises(ConfigError, match=r"has ended.* clip_norm is None in the checkpoint"):
+        CLIMB.train(tmp_path, validation=HALF, clip_norm=0.1)
+    again = CLIMB.trainer(HALF, keep_checkpoints=9).train(tmp_path, _observer=events)
     assert (again.metrics, again.history) == (first.metrics, first.history)
     assert "No step was taken" in events.of("warning")[0]["message"]
     reported = events.of("start")[0]["hyperparameters"]
     assert reported["optimizer.learning_rate"] == pytest.approx(0.1)
-    assert "clip_norm" not in reported
+    assert reported["keep_checkpoints"] != 9
     assert events.of("record")[0]["values"]["learning_rate"] == pytest.approx(0.1)
 
 
