@@ -17,7 +17,7 @@ from neurst_like.data.prefetch import prefetched
 from neurst_like.step.core.layout import COUNT, Layout, count_of
 from neurst_like.step.core.parameters import Parameters, Reader
 from neurst_like.step.core.phase import Carried, StepPlan
-from neurst_like.step.core.totals import Logs, TotalsFormat
+from neurst_like.step.core.totals import Logs, Totals, TotalsFormat
 from neurst_like.step.graphs import xla
 
 _FRACTION_BITS = 1126  # Enough to hold any float64 as an integer.
@@ -99,7 +99,7 @@ class Evaluator:
         for score in over_devices(self._backend, self.score, batches):
             total.add(score)
             tick()
-        return self.finish(total)
+        return self.finish(total).logs()
 
     def new_total(self) -> Scores:
         return Scores(self._format)
@@ -126,7 +126,7 @@ class Evaluator:
             vector[start : start + segment.size] = np.ravel(carried[segment])
         return Score(number, vector)
 
-    def finish(self, mine: Scores) -> Logs:
+    def finish(self, mine: Scores) -> Totals:
         """A collective: combines this process's scores with every other's."""
         format, sums, others = self._format, UnroundedSum(self._format.layout.size), []
         for dumped, theirs in self._backend.peers.all_gather_object(
@@ -139,7 +139,7 @@ class Evaluator:
             vector = np.zeros(format.layout.size)
             vector[format.is_needed_by_batch] = kept
             in_order += in_order.like(vector)
-        return in_order.like(np.where(format.is_sum, sums.value(), in_order.array)).logs()
+        return in_order.like(np.where(format.is_sum, sums.value(), in_order.array))
 
 
 class _LocalPhase:

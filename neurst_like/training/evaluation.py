@@ -73,10 +73,12 @@ class Evaluation:
             hooks.on_test_batch_begin(done)
             self._add(own, total)
             done += count
-            hooks.on_test_batch_end(done - 1, evaluator.finish(total) if interval else {})
+            hooks.on_test_batch_end(done - 1, evaluator.finish(total).logs() if interval else {})
         if not done:
             raise ConfigError("The evaluation data has run out. A generator is read only once.")
-        logs = evaluator.finish(total) | self._more()
+        totals = evaluator.finish(total)
+        totals.leave_in_metrics()
+        logs = totals.logs() | self._more()
         yield logs
         hooks.on_test_end(logs)
 

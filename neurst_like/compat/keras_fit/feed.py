@@ -42,6 +42,7 @@ class KerasFeed(Feed):
         self.goal = epochs.stop
         cut = (self._options.micro_batch_size, self._options.update_cycle)
         self._rounds = Rounds(data, self._backend, CollectiveKind.FIT, self._seed, *cut)
+        self._options.check_batch_size(self._rounds.first_rows)
         self._rounds.use_spec(BatchSpec(self._rounds.first_micro_batch(), (0,)))
         self.spec = self._rounds.spec
         if data.reader.note and self._backend.topology.processes > 1 and not self._rounds.sharded:

@@ -72,6 +72,9 @@ def _through_step(own: Callable[..., Any], backend: Backend) -> Callable[..., An
             result = getattr(wrapper, own.__name__)(**arguments)
         for weight in model.weights:  # The step has given every rank the chief's.
             variables.mark_shared(private.storage(weight), backend)
+        for metric in wrapper.metrics:  # Each rank now holds the whole job's state.
+            for variable in metric.variables:
+                variables.count_once(private.storage(variable))
         if own.__name__ == "fit":
             model.history, model.stop_training = result, wrapper.stop_training
         return result

@@ -75,6 +75,14 @@ def mark_shared(variable: tf.Variable, backend: Backend) -> None:
     variable.job_backend = backend
 
 
+def count_once(variable: tf.Variable) -> None:
+    """For a variable in which every rank has the job's total, though a read adds theirs up."""
+    if isinstance(variable, SyncOnRead):
+        with suspended():
+            total = variable.read_value()
+        variable.assign(total)
+
+
 def is_shared(variable: tf.Variable) -> bool:
     return hasattr(variable, "job_backend")
 

@@ -102,6 +102,10 @@ class Rounds:
         for shapes in self._gather(spec.shapes) if self.sharded else ():
             self.spec = self.spec.widened(shapes)
 
+    @property
+    def first_rows(self) -> int:
+        return rows_of(self._first)
+
     def first_micro_batch(self) -> Batch:
         _, first = self._cut([self._first])[0]
         if rows_of(first) <= rows_of(self.first_examples):

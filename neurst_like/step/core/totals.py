@@ -1,7 +1,7 @@
 """The loss and the metrics' state, added up over any number of steps or batches."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from neurst_like.step.core.merge import Merge
 
 Logs = dict[str, Any]
 Reader = Callable[[Mapping[Segment, np.ndarray]], Logs]
+MetricValues = Callable[[Mapping[Segment, np.ndarray]], Iterable[tuple[Any, tf.Tensor]]]
 
 
 class TotalsFormat:
@@ -20,6 +21,7 @@ class TotalsFormat:
     Args:
         across: How each of `segments` merges from one step to the next.
         read: Turns the segments' values into logs.
+        metric_values: Turns the segments' values into those of the metrics' variables.
         has_loss: Whether `LOSS` is the loss to show. A model's own step reports its own.
     """
 
@@ -28,11 +30,13 @@ class TotalsFormat:
         segments: Sequence[Segment],
         across: Sequence[Merge],
         read: Reader,
+        metric_values: MetricValues = lambda values: (),
         has_loss: bool = True,
     ) -> None:
         self.has_loss = has_loss
         self.layout = Layout((LOSS, WEIGHT, COUNT, *segments), tf.float64)
         self.read = read
+        self.metric_values = metric_values
         rules = [Merge.SUM] * 3 + list(across)
         self._rules = np.repeat([str(rule) for rule in rules], np.diff(self.layout.starts))
         self.is_sum = self._rules == Merge.SUM
@@ -93,8 +97,16 @@ class Totals:
         return loss / weight if weight else 0.0
 
     def logs(self) -> Logs:
+        return _flat(self.format.read(self._values()))
+
+    def leave_in_metrics(self) -> None:
+        """Makes each metric's own `result()` that of these steps, as Keras leaves it."""
+        for variable, value in self.format.metric_values(self._values()):
+            variable.assign(value)
+
+    def _values(self) -> dict[Segment, np.ndarray]:
         layout = self.format.layout
-        return _flat(self.format.read({s: layout.value(self.array, s) for s in layout.segments}))
+        return {segment: layout.value(self.array, segment) for segment in layout.segments}
 
 
 def _flat(logs: Logs) -> Logs:

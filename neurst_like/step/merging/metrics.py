@@ -78,6 +78,10 @@ class MetricState:
             for variable, segment in zip(self.variables, self.segments, strict=True)
         ]
 
+    def paired(self, merged: Mapping[Segment, np.ndarray]) -> list[tuple[Any, tf.Tensor]]:
+        """Each variable, with its `restored` value."""
+        return list(zip(self.variables, self.restored(merged), strict=True))
+
     def _use(self, within: Sequence[Merge], across: Sequence[Merge]) -> None:
         self.across = list(across)
         self.segments = [

@@ -212,7 +212,7 @@ class ObjectiveStep(FrontEnd):
                 loss += float(penalty(trainable, trainable))
             return {"loss": loss, **forward.metric_results(state.restored(values))}
 
-        return TotalsFormat(state.segments, state.across, read)
+        return TotalsFormat(state.segments, state.across, read, state.paired)
 
     def _once(self, batch: Any, training: bool) -> tuple[Scored, KeyedScope]:
         """Eagerly: one forward pass, to see which terms and assignments it has."""

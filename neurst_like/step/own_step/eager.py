@@ -101,14 +101,14 @@ def plan(
         return Update(), found | {segment: logs[segment.label] for segment in others}
 
     def read(values: Mapping[Segment, np.ndarray]) -> Logs:
-        with keras.StatelessScope(list(zip(state.variables, state.restored(values), strict=True))):
+        with keras.StatelessScope(state.paired(values)):
             results = _results(parts)
         found = {name: results[index][1] for name, index in from_metrics.items()}
         found |= {segment.label: values[segment] for segment in others}
         return {name: np.asarray(found[name]).tolist() for name in sample_logs}
 
     across = [*state.across, *[Merge.LAST] * len(others)]
-    totals = TotalsFormat([*state.segments, *others], across, read, has_loss=False)
+    totals = TotalsFormat([*state.segments, *others], across, read, state.paired, has_loss=False)
     phase = Phase(collect, [], finishes=[Finish(run)], trains=True)
     return StepPlan([phase], totals, parts.trained)
 

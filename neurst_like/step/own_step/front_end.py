@@ -154,7 +154,9 @@ class _Method:
 
         # As in Keras, a log that is no metric's result is that of the last step.
         across = [*state.across, *[Merge.LAST] * len(others)]
-        totals = TotalsFormat([*state.segments, *others], across, read, has_loss=False)
+        totals = TotalsFormat(
+            [*state.segments, *others], across, read, state.paired, has_loss=False
+        )
         maker = PhaseMaker(flow, parts, self._rules(flow, chooser), state, others, self._trains)
         return StepPlan(maker.phases(), totals, parts.trained, fixed_size=size)
 

@@ -41,6 +41,8 @@ class Summaries:
 
     def end_epoch(self, validation: Logs) -> Logs:
         """Comes after the epoch's last line, and returns its logs."""
+        if not validation and (totals := self._epoch + self._step_cache.current.totals):
+            totals.leave_in_metrics()
         logs, self._epoch = self.logs(validation), self._epoch.format.empty()
         return logs
 

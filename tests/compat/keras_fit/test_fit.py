@@ -8,6 +8,7 @@ from compat.keras_fit import problems
 from compat.keras_fit.problems import CLASSES, FEATURES, QUIET, TOKENS, WEIGHTS, assert_close
 
 from neurst_like import ConfigError, GradAccumModel, TrainingError
+from support.problems import scalar
 
 
 @pytest.fixture(scope="module")
@@ -125,3 +126,18 @@ def test_mistakes_are_named(classifier):
     }.items():
         with pytest.raises(ConfigError, match=words):
             call()
+
+
+def test_a_metric_of_ones_own_is_left_as_keras_leaves_it():
+    def results(wrap):
+        model, total = wrap(scalar()), keras.metrics.MeanAbsoluteError()
+        model.compile(keras.optimizers.SGD(0.1), "mse", metrics=[total], jit_compile=False)
+        x = np.arange(6, dtype="float32")[:, None] / 6
+        model.fit(x, x + 1, 3, epochs=2, shuffle=False, verbose=0)
+        found = [float(total.result())]
+        model.evaluate(x, -x, verbose=0)
+        found.append(float(total.result()))
+        history = model.fit(x, x + 1, 3, shuffle=False, verbose=0).history
+        return [*found, *history["mean_absolute_error"]]
+
+    assert results(GradAccumModel) == pytest.approx(results(lambda model: model))

@@ -260,6 +260,15 @@ def fit(strategy):
     return {"before": predicted, "history": history, "scores": scores, "after": model.get_weights()}
 
 
+def metric_after_evaluate(strategy):
+    with strategy.scope():
+        model, total = small_model(), TargetSum()
+        model.compile("sgd", "mse", metrics=[total])
+    _, score = model.evaluate(pairs(), verbose=0)
+    np.testing.assert_allclose(total.result(), score, 1e-6)
+    return score
+
+
 def fit_own_shards(strategy):
     def own(context):
         rows = slice(context.input_pipeline_id, 24, context.num_input_pipelines)
@@ -389,6 +398,7 @@ CASES = [
     shard_policies,
     checkpoint,
     fit,
+    metric_after_evaluate,
     fit_own_shards,
     fit_own_train_step,
     xla,

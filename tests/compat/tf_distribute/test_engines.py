@@ -45,6 +45,7 @@ def assert_close(ours, expected):
         "checkpoint",
         "metric_arithmetic",
         "fit",
+        "metric_after_evaluate",
         "fit_own_shards",
         "fit_own_train_step",
         "fit_resumes",
