@@ -3,13 +3,12 @@
 import copy
 import functools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import tensorflow as tf
 
-if TYPE_CHECKING:
-    from neurst_like.api.backend import Backend
+from neurst_like.cluster.topology import Topology
 
 BYTE = tf.int8
 """The dtype of data that is only moved. TensorFlow has more GPU kernels for it than for uint8."""
@@ -22,6 +21,21 @@ _PIECE_VALUES = 1 << 22
 _CHUNKS = ((1 << 12, 1 << 10), (1 << 18, 1 << 14), (1 << 62, 1 << 17))
 
 
+class Adapter(Protocol):
+    """What a transport needs of a `Backend`, which describes each member."""
+
+    name: str
+    topology: Topology
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def sum(self, vector: tf.Tensor) -> tf.Tensor: ...
+
+
 class Transport:
     """Moves vectors between the replicas of `backend`, one collective at a time.
 
@@ -32,7 +46,7 @@ class Transport:
     reduces_float16 = False
     """Whether `reduce` takes float16, besides the dtypes of `Backend.sum`."""
 
-    def __init__(self, backend: "Backend") -> None:
+    def __init__(self, backend: Adapter) -> None:
         self.backend = backend
         self._functions: dict[Hashable, Callable[..., tf.Tensor]] = {}
         with tf.device("CPU:0"):
@@ -112,7 +126,7 @@ class Transport:
         spec = tf.TensorSpec([None], vector.dtype)
         return self.traced(("any length", vector.dtype), by_length, spec, _noinline=True)(vector)
 
-    def among(self, members: "Backend") -> Self:
+    def among(self, members: Adapter) -> Self:
         """A transport for some of the replicas, whose calls stay in order with this one's."""
         other = copy.copy(self)
         other.backend, other._functions = members, {}
@@ -184,7 +198,7 @@ class Transport:
 class InProcess(Transport):
     """For a job of one process, which has no order to keep and no peer to wait for."""
 
-    def __init__(self, backend: "Backend") -> None:
+    def __init__(self, backend: Adapter) -> None:
         # No counter: a variable would start TensorFlow before a script has chosen its devices.
         self.backend = backend
         self._functions = {}

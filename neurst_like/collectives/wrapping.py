@@ -6,17 +6,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
 
 from neurst_like import private
+from neurst_like.collectives.peers import Peers
 from neurst_like.collectives.replicated import batch_norm, layers, watch
+from neurst_like.collectives.transport import Adapter
 from neurst_like.errors import ConfigError
-
-if TYPE_CHECKING:
-    from neurst_like.api.backend import Backend
 
 Reduce = Callable[[list[Any]], Sequence[Any]]
 """Gives the value over all replicas of each of a list of gradients."""
@@ -24,16 +23,33 @@ Reduce = Callable[[list[Any]], Sequence[Any]]
 _WRAPPED = "wrapped_for"
 
 
+class Job(Adapter, Protocol):
+    """What a wrapped optimizer needs of a `Backend`, which describes each member."""
+
+    peers: Peers
+
+    @property
+    def devices(self) -> Sequence[str]: ...
+
+    def all_reduce(self, value: Any, op: str = "sum") -> Any: ...
+
+    def broadcast(self, value: Any, root: int = 0) -> Any: ...
+
+    def _average_gradients(self, gradients: list[Any]) -> list[tf.Tensor]: ...
+
+    def __hash__(self) -> int: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Wrapped:
     """What stock `fit` must know of a wrapped optimizer, to keep the ranks in step.
 
     Attributes:
-        backend: Gives the ranks that it reduces over, or None if this one has no others.
+        backend: Gives the `Backend` that it reduces over, or None if this rank has no peers.
         as_in_horovod: Whether logs stay each rank's own, and a rank may leave early for `join`.
     """
 
-    backend: Callable[[], "Backend | None"]
+    backend: Callable[[], Any]
     as_in_horovod: bool
 
 
@@ -78,7 +94,7 @@ def distribute(
     return optimizer
 
 
-def average_over(backend: "Backend", optimizer: keras.Optimizer) -> keras.Optimizer:
+def average_over(backend: Job, optimizer: keras.Optimizer) -> keras.Optimizer:
     """`Backend.wrap_optimizer`."""
     has_peers = backend.topology.processes > 1
 
@@ -104,7 +120,7 @@ def average_over(backend: "Backend", optimizer: keras.Optimizer) -> keras.Optimi
     return optimizer
 
 
-def after_reduction(backend: "Backend", gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+def after_reduction(backend: Job, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
     """A collective: `watch.after_reduction`, for gradients that all replicas have reduced."""
     if backend.topology.processes > 1:
         group = watch.Group(tuple(range(backend.size)), backend.peers, backend.all_reduce)
@@ -227,7 +243,7 @@ class _ReducingApply:
 
 
 @functools.cache
-def _pooling_over(backend: "Backend") -> Callable[[], batch_norm.DifferentiableSum | None]:
+def _pooling_over(backend: Job) -> Callable[[], batch_norm.DifferentiableSum | None]:
     @tf.custom_gradient
     def total(tensor: tf.Tensor) -> tuple[tf.Tensor, batch_norm.DifferentiableSum]:
         return backend.all_reduce(tf.stop_gradient(tensor)), lambda g: backend.all_reduce(g)

@@ -14,7 +14,7 @@ from neurst_like.checkpoints.identity import require_same_on_all_ranks
 from neurst_like.config import files as gin_files
 from neurst_like.config import load, unused
 from neurst_like.config.record import ConfigRecorder
-from neurst_like.training.progress.startup import announced
+from neurst_like.training.startup import announced
 from neurst_like.training.trainer import Trainer
 
 

@@ -13,11 +13,11 @@ from neurst_like.cluster.membership import SERVER
 from neurst_like.errors import Crash, Interrupted, Stopped, TrainingError
 from neurst_like.launch import causes
 from neurst_like.launch.channel import Message, wait_for_any
-from neurst_like.launch.hosts import member, plan
+from neurst_like.launch.hosts import member
 from neurst_like.launch.hosts.joining import HostLost, JoinTimeout, listed
 from neurst_like.launch.hosts.rendezvous import Rendezvous
 from neurst_like.launch.job import Job
-from neurst_like.launch.local import kernels
+from neurst_like.launch.local import kernels, plan
 from neurst_like.launch.local.fork_server import ForkServer
 from neurst_like.launch.local.processes import LocalProcesses
 from neurst_like.launch.local.xla_cache import with_xla_cache

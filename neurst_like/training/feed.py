@@ -11,7 +11,7 @@ from neurst_like.data.batches import Batches, RandomAccess
 from neurst_like.data.feed import BatchSpec, InputChunk, input_chunks
 from neurst_like.data.prefetch import prefetched
 from neurst_like.data.reading.stream import StreamBatches
-from neurst_like.training.progress.startup import announced
+from neurst_like.training.startup import announced
 
 
 class Feed(abc.ABC):

@@ -25,10 +25,10 @@ from neurst_like.training.facts import metric_names
 from neurst_like.training.feed import Feed
 from neurst_like.training.model_edits import Edits, ModelEdits
 from neurst_like.training.progress.goodput import Goodput
-from neurst_like.training.progress.startup import announced
 from neurst_like.training.progress.summaries import Summaries
 from neurst_like.training.progress.timing import Speed
 from neurst_like.training.recovery.survivor import LoopState, Survivor
+from neurst_like.training.startup import announced
 from neurst_like.training.step_cache import CompiledStepCache
 
 # Python gets control back this often, to show progress and to hear of a signal.

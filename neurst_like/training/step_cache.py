@@ -20,7 +20,7 @@ from neurst_like.step.learner import Learner, own_methods
 from neurst_like.step.options import StepOptions
 from neurst_like.step.step import Step
 from neurst_like.step.transforms.patterns import listed
-from neurst_like.training.progress.startup import announced
+from neurst_like.training.startup import announced
 
 
 def compiled_learner(

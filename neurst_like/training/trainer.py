@@ -41,10 +41,10 @@ from neurst_like.training.model import WrappedModel
 from neurst_like.training.monitors import require_logged
 from neurst_like.training.progress import timing
 from neurst_like.training.progress.goodput import Goodput
-from neurst_like.training.progress.startup import announced
 from neurst_like.training.progress.summaries import Summaries
 from neurst_like.training.progress.tracing import Trace
 from neurst_like.training.signals import stopping_on_signals
+from neurst_like.training.startup import announced
 from neurst_like.training.step_cache import CompiledStepCache
 from neurst_like.training.validation import Validation
 

@@ -10,9 +10,8 @@ from neurst_like.cluster import sagemaker, slurm
 from neurst_like.cluster.launchers import ByHand, detect
 from neurst_like.cluster.tf_config import exit_status
 from neurst_like.errors import ConfigError
-from neurst_like.launch.hosts import plan
 from neurst_like.launch.job import Job
-from neurst_like.launch.local import placement
+from neurst_like.launch.local import placement, plan
 
 
 def tf_config(role, index, **cluster):

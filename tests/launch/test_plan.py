@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from neurst_like.cluster.membership import Membership
-from neurst_like.launch.hosts import plan
 from neurst_like.launch.job import Job
+from neurst_like.launch.local import plan
 
 
 def job_of(hosts, replicas):

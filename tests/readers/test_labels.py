@@ -5,7 +5,7 @@ from readers.samples import everything, write
 
 from neurst_like.errors import ConfigError
 from neurst_like.readers import TableSchema, read_table
-from neurst_like.readers.labels import label_ids
+from neurst_like.readers.tables.labels import label_ids
 
 
 @pytest.fixture(params=["table", "list"])

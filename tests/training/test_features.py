@@ -14,8 +14,9 @@ from neurst_like.api.observer import Observer
 from neurst_like.config import files, load
 from neurst_like.run_folder.weights import WarmStart
 from neurst_like.step.transforms.pruning import Pruning
+from neurst_like.training import startup
 from neurst_like.training.monitors import KeepBest, StopAtTarget
-from neurst_like.training.progress import startup, timing
+from neurst_like.training.progress import timing
 from neurst_like.training.schedules import InverseSquareRoot, WarmUp
 from support import problems
 from support.problems import Problem, assert_close

@@ -15,7 +15,7 @@ from neurst_like.data.reading.epochs import Epochs
 from neurst_like.data.reading.rounds import Rounds
 from neurst_like.step.learner import Learner
 from neurst_like.training.feed import Feed
-from neurst_like.training.progress.startup import announced
+from neurst_like.training.startup import announced
 from neurst_like.training.step_cache import CompiledStepCache
 
 

@@ -20,10 +20,11 @@ from neurst_like.errors import (
     error_of,
 )
 from neurst_like.launch.channel import POLL_SECONDS, Channel, Message, wait_for_any
-from neurst_like.launch.hosts import joining, plan
+from neurst_like.launch.hosts import joining
 from neurst_like.launch.hosts.directory import Directory
 from neurst_like.launch.hosts.joining import HostLost, JoinTimeout
 from neurst_like.launch.job import Job
+from neurst_like.launch.local import plan
 from neurst_like.launch.local.fork_server import ForkServer
 from neurst_like.launch.local.processes import LocalProcesses
 from neurst_like.launch.signals import StopRequests

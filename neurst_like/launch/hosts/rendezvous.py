@@ -14,9 +14,9 @@ from neurst_like.errors import TrainingError
 from neurst_like.launch.channel import POLL_SECONDS, Channel, Message, wait_for_any
 from neurst_like.launch.hosts.directory import Directory
 from neurst_like.launch.hosts.joining import JoinTimeout, Refusals, difference, listed, terms
-from neurst_like.launch.hosts.plan import ABSENT, Offer
 from neurst_like.launch.job import Job
 from neurst_like.launch.listener import HELLO_SECONDS, Listener
+from neurst_like.launch.local.plan import ABSENT, Offer
 from neurst_like.launch.local.processes import open_log
 
 _LEAVE_SECONDS = 10.0

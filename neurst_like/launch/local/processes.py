@@ -15,10 +15,10 @@ from neurst_like.cluster.memory import OutOfMemoryKills
 from neurst_like.cluster.topology import Topology
 from neurst_like.errors import Crash
 from neurst_like.launch.channel import Channel, Message
-from neurst_like.launch.hosts.plan import HostPlan
 from neurst_like.launch.job import Job
 from neurst_like.launch.local import placement
 from neurst_like.launch.local.fork_server import ForkServer
+from neurst_like.launch.local.plan import HostPlan
 from neurst_like.launch.local.process import Process, Spawned
 
 _LEAST_IMPORT_SECONDS = 120.0

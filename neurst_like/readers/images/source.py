@@ -13,10 +13,10 @@ from neurst_like.readers.files import File, is_remote
 from neurst_like.readers.images.pixels import Encoded, Shape, Size, decode_all, shape_of, to_array
 from neurst_like.readers.images.ranges import PixelRange, Values
 from neurst_like.readers.indexed import Indexed, LookUp, objects, summaries_of
-from neurst_like.readers.labels import label_ids
 from neurst_like.readers.store import key_of
 from neurst_like.readers.summary import Summary, counted
 from neurst_like.readers.tables import cells
+from neurst_like.readers.tables.labels import label_ids
 
 MAX_CLASSES = 1_000_000
 

@@ -13,10 +13,10 @@ import numpy as np
 from neurst_like.errors import ConfigError
 from neurst_like.readers import summary
 from neurst_like.readers.files import File
-from neurst_like.readers.labels import require_one_common_spelling
 from neurst_like.readers.tables import cells, times
 from neurst_like.readers.tables.columns import TEXT_SUFFIXES, Chunk, TableFile
 from neurst_like.readers.tables.kinds import Tally
+from neurst_like.readers.tables.labels import require_one_common_spelling
 
 _PARSED_ONCE_BYTES = 64 << 20  # A larger table is parsed again, so that memory stays bounded.
 _MOST_SIZES = 32  # `16GB` and `32GB` make good categories, but a column of weights doesn't.

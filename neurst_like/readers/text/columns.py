@@ -12,12 +12,12 @@ from neurst_like.api.source import Batch
 from neurst_like.errors import ConfigError
 from neurst_like.readers.files import File, Locations
 from neurst_like.readers.indexed import Indexed, objects
-from neurst_like.readers.labels import label_ids
 from neurst_like.readers.listings import TextTable
 from neurst_like.readers.store import Blobs, cached, key_of
 from neurst_like.readers.summary import Findings, counted, summarise
 from neurst_like.readers.tables.cells import column_name
 from neurst_like.readers.tables.columns import table_files
+from neurst_like.readers.tables.labels import label_ids
 from neurst_like.readers.tables.parts import files_of
 
 _LABEL_NAMES = ("label", "labels", "category", "class", "intent", "target")
