@@ -296,7 +296,7 @@ WORKLOADS: dict[str, Callable[[Bench], Figure]] = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="See docs/tasks.md.")
+    parser.add_argument("--data", type=Path, required=True, help="See docs/benchmarks.md.")
     parser.add_argument("--fashion_mnist", type=Path, help="Its IDX files' folder.")
     parser.add_argument("--out", type=Path, required=True, help="For runs and results.jsonl.")
     parser.add_argument("--backend", default="horovod")

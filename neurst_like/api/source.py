@@ -42,8 +42,8 @@ class Source(abc.ABC):
     def fingerprint(self) -> str:
         """Identifies the content, wherever it is stored, so that a resume can refuse other data.
 
-        The default is a hash of a sample, and a run that saves checkpoints then also reads every
-        example at its start. Override it to spare that, as with a hash of the files.
+        The default is a hash of a sample. A run that saves checkpoints, or has several processes,
+        then also reads every example at its start. Override it to spare that.
         """
         count = min(len(self), _SAMPLED_EXAMPLES)
         return digest(self.read(np.linspace(0, len(self) - 1, count).astype(np.int64)))
