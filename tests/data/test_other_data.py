@@ -70,6 +70,12 @@ KINDS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _no_global_seed():
+    """Under an earlier test's, each new shuffle would take the next seed, and differ."""
+    tf.random.set_seed(None)
+
+
 def resumed(before, after, step):
     """What Trainer's data does at a resume. Returns its warnings."""
 

@@ -87,6 +87,7 @@ def _pairs():
 def awkward_pipelines(backend, folder):
     """For each, whether two epochs and two validations had every example once, or the error."""
     folder.mkdir(exist_ok=True)
+    tf.random.set_seed(None)  # An earlier case's would seed every shuffle.
     shard, ids = backend.shard_dataset, np.arange(pipelines.IDS, dtype="float32")[:, None]
     own_order = np.random.default_rng(backend.rank).permutation(ids)
 

@@ -121,7 +121,7 @@ def test_mistakes_are_named(classifier):
         "needs targets": lambda: classifier.evaluate(FEATURES),
         "call its batch": lambda: classifier.fit(examples),
         "never ends": lambda: classifier.fit(examples.batch(2).repeat()),
-        "no batches": lambda: classifier.fit(examples.take(0).batch(2)),
+        "has no examples": lambda: classifier.fit(examples.take(0).batch(2)),
         "needs arrays": lambda: classifier.fit(examples.batch(2), validation_split=0.5),
     }.items():
         with pytest.raises(ConfigError, match=words):

@@ -26,7 +26,7 @@ from support.commands import train
         ({"launcher": "ray", "min_replicas": 3}, "is above --replicas=2"),
         ({"launcher": "ray", "min_replicas": 1, "backend": "mirrored"}, "runs on one node"),
         ({"launcher": "ray", "backend": "single"}, "can't run 2 replicas"),
-        ({"launcher": "ray", "replicas": 0}, "replicas must be a positive"),
+        ({"launcher": "ray", "replicas": 0}, "0 is not an integer in the range"),
         ({"launcher": "ray", "hosts": 2}, "--hosts is for a cluster started by hand"),
         ({"launcher": "ray"}, "pip install ray"),
         ({"launcher": "spark"}, "pip install pyspark"),
