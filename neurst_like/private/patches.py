@@ -89,4 +89,4 @@ EMBEDDING_SAVE = Patch(keras.layers.Embedding, "save_own_variables")
 EMBEDDING_LOAD = Patch(keras.layers.Embedding, "load_own_variables")
 
 # Always, under Keras 3.15, which adds a column to a square matrix as if it were a row.
-ADD = Patch(backend.numpy, "add")
+ADD = Patch(getattr(backend, "numpy", None), "add")  # Keras 3.16 has moved that module.
