@@ -81,6 +81,7 @@ LAYER_CALL = Patch(keras.Layer, "__call__")
 
 # While a model is built or loaded with split tables, so that none is ever whole in memory.
 EMBEDDING_ADD_WEIGHT = Patch(keras.layers.Embedding, "add_weight")
+VARIABLE_INITIALIZE = Patch(backend.Variable, "_initialize")
 FITS_IN_MEMORY = Patch(saving_lib, "is_memory_sufficient")
 
 # From the first use of `sparse_updates` on: tables are read, saved and loaded by rows.

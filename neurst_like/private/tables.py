@@ -54,6 +54,26 @@ def outside_stateless_scope() -> Iterator[None]:
         global_state.set_global_attribute("stateless_scope", scope)
 
 
+def storage_of_any_shape() -> contextlib.AbstractContextManager[None]:
+    """In the block, an initializer may give another shape than its variable's.
+
+    Keras 3.16 passes the variable's shape on to TensorFlow, which would refuse that.
+    """
+
+    def without_shape(stock: Any) -> Any:
+        def initialize(variable: keras.Variable, value: Any) -> None:
+            value = value() if callable(value) else value
+            shape, variable._shape = variable._shape, None
+            try:
+                stock(variable, value)
+            finally:
+                variable._shape = shape
+
+        return initialize
+
+    return patches.VARIABLE_INITIALIZE.during(without_shape)
+
+
 def is_exporting() -> bool:
     """Whether a SavedModel is being written."""
     return bool(save_context.in_save_context())

@@ -160,12 +160,15 @@ def test_a_lambda_in_the_model_is_not_run_even_if_a_module_allows_that(received,
 def test_a_saved_layer_may_call_only_keras_functions_on_tensors():
     def layer(module, name):
         config = keras.saving.serialize_keras_object(keras.layers.Lambda(keras.ops.sin))
-        config["config"]["function"] |= {"module": module, "config": name}
+        config["config"]["function"] |= {"module": module, "config": name, "registered_name": name}
         return keras.saving.deserialize_keras_object(config)
 
+    keras_takes_it = keras.__version__.startswith("3.15.")  # Later ones refuse it before we do.
+    refusal = r"plot_model\. Advice" if keras_takes_it else "plot_model` because it is not a model"
     with only_modelling_code("Advice."):
         assert layer("keras.ops", "sin").function is keras.ops.sin
         assert layer("builtins", "relu").function is keras.activations.relu
-        with pytest.raises(ValueError, match=r"plot_model\. Advice"):
+        with pytest.raises(ValueError, match=refusal):
             layer("keras.utils", "plot_model")
-    assert layer("keras.utils", "plot_model")  # Keras's own safe mode takes it.
+    if keras_takes_it:
+        assert layer("keras.utils", "plot_model")

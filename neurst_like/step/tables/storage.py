@@ -146,7 +146,8 @@ def made_split(
 ) -> keras.Variable:
     """A collective: `make(initializer)`, as a variable that is never whole."""
     with private.outside_stateless_scope(), tf.init_scope():
-        variable = make(lambda shape, dtype: tf.zeros([0, *shape[1:]], dtype))
+        with private.storage_of_any_shape():
+            variable = make(lambda shape, dtype: tf.zeros([0, *shape[1:]], dtype))
         initializer = keras.initializers.get(initializer)
         read, storage = initial.blocks_of(initializer, variable, backend), _split(variable, backend)
         if type(initializer) is not keras.initializers.Zeros:  # The rows start as zeros.
