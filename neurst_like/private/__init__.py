@@ -11,5 +11,6 @@ from neurst_like.private.models import *
 from neurst_like.private.optimizers import *
 from neurst_like.private.sharding import *
 from neurst_like.private.strategies import *
+from neurst_like.private.sums import *
 from neurst_like.private.tables import *
 from neurst_like.private.tracing import *

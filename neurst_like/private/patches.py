@@ -75,6 +75,9 @@ FUNCTION_NAME = Patch(concrete_function, "_inference_name")
 BRANCH_NAME = Patch(control_flow_util_v2, "unique_fn_name")
 BRANCH_GRADIENT_NAME = Patch(control_flow_util_v2, "unique_grad_fn_name")
 
+# While exact mode's step is traced, so that its sums of floats keep their order.
+CREATE_OP = Patch(tf.__internal__.FuncGraph, "_create_op_internal")
+
 # In our own eager calls of a model: no `breakpoint()` stops, and after a NaN each layer is watched.
 BREAKPOINT = Patch(sys, "breakpointhook")
 LAYER_CALL = Patch(keras.Layer, "__call__")

@@ -1,5 +1,6 @@
 """A learner's traced functions, made once for each shape of batch."""
 
+import contextlib
 import dataclasses
 
 import keras
@@ -121,7 +122,7 @@ class CompiledStepCache:
             self._stale, self._train_function = False, self.learner.model.train_function
             self._once_trainable.update(map(id, self.learner.model.trainable_weights))
         if (step := self._steps.get((spec, count))) is None:
-            with announced(observer, "tracing the step"):
+            with announced(observer, "tracing the step"), self._arithmetic():
                 step = self.learner.make_step(spec, spec.sample, count, observer)
             step.hooks += self._hooks
             self._steps[spec, count] = step
@@ -143,8 +144,13 @@ class CompiledStepCache:
             self._test_function = self.learner.model.test_function
             self._evaluators.clear()
         if spec not in self._evaluators:
-            self._evaluators[spec] = self.learner.make_evaluator(spec)
+            with self._arithmetic():
+                self._evaluators[spec] = self.learner.make_evaluator(spec)
         return self._evaluators[spec]
+
+    def _arithmetic(self) -> contextlib.AbstractContextManager[None]:
+        exact = self.learner.options.exact
+        return private.sums_in_fixed_order() if exact else contextlib.nullcontext()
 
     def _require_optimizer_state(self) -> None:
         optimizers = self.learner.optimizers.values()
