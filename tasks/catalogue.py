@@ -12,6 +12,7 @@ from neurst_like.tasks.images.models import conv_net, resnet, unet
 from neurst_like.tasks.images.segmentation import SegmentationTask
 from neurst_like.tasks.pretrained.causal_lm import CausalLMTask
 from neurst_like.tasks.pretrained.classification import TextClassificationTask
+from neurst_like.tasks.pretrained.embedding import EmbeddingTask
 from neurst_like.tasks.recommender.task import RecommenderTask
 from neurst_like.tasks.speech.augment import SpecAugment
 from neurst_like.tasks.speech.model import SpeechEncoder
@@ -24,6 +25,7 @@ from neurst_like.tasks.text.translation import TranslationTask
 GIN_NAMES: tuple[Callable[..., Any], ...] = (
     AutoencoderTask,
     CausalLMTask,
+    EmbeddingTask,
     FineTuneTask,
     ImageClassificationTask,
     ImageData,

@@ -15,19 +15,17 @@ from neurst_like.errors import ConfigError
 from neurst_like.readers.files import Locations
 from neurst_like.readers.text.columns import TextSource, read_text_columns
 from neurst_like.tasks.common import json_asset, json_bytes, split_of
-from neurst_like.tasks.inference import CUT, Columns, Outputs, Predictor, classified, traced
-from neurst_like.tasks.pretrained.base import PretrainedTask
-from neurst_like.tasks.pretrained.tokenizer import between, padded
+from neurst_like.tasks.inference import Outputs, classified
+from neurst_like.tasks.pretrained.encoder import EncoderTask, without_empty_rows
 
 _ASSET = "classes.json"
-_INPUTS = ("token_ids", "padding_mask")
 # A rate that is safe for the backbone is far too low for a new head. Under Adam, scaling the
 # head's input by this factor acts as a rate that is so many times higher.
 _HEAD_SPEED = 10.0
 _MOST_CLASSES_OF_ONE_ROW = 100
 
 
-class TextClassificationTask(PretrainedTask):
+class TextClassificationTask(EncoderTask):
     """Cross-entropy and accuracy, from a linear head on the mean of the backbone's outputs.
 
     Args:
@@ -56,9 +54,6 @@ class TextClassificationTask(PretrainedTask):
         self._text = text
         self._options: dict[str, Any] = {"label": label or True, "merge_spellings": merge_spellings}
         self._loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        self._on_text = Predictor(self.serving)
-        spec = dict.fromkeys(_INPUTS, tf.TensorSpec([None, None], tf.int32))
-        self._on_tokens = Predictor(lambda m: traced(functools.partial(self._outputs, m), spec))
 
     @functools.cached_property
     def classes(self) -> list[str]:
@@ -74,15 +69,7 @@ class TextClassificationTask(PretrainedTask):
         return list(train.classes)
 
     def build_model(self) -> keras.Model:
-        backbone, layers = self.load("Backbone"), keras.layers
-        names = set(backbone.input) if isinstance(backbone.input, dict) else set()
-        if names - {"segment_ids"} != set(_INPUTS):
-            raise ConfigError(f"{self.backbone} is no text encoder. Give one such as BERT.")
-        inputs = {name: keras.Input([None], dtype="int32", name=name) for name in _INPUTS}
-        given = inputs | {"segment_ids": keras.ops.zeros_like(inputs["token_ids"])}
-        x = backbone({name: given[name] for name in names})
-        x = x["sequence_output"] if isinstance(x, dict) else x
-        x = layers.GlobalAveragePooling1D(name="mean")(x, mask=inputs["padding_mask"])
+        (inputs, x), layers = self.mean_of_tokens(), keras.layers
         x = layers.LayerNormalization(center=False, scale=False, name="standardise")(x)
         x = layers.Rescaling(_HEAD_SPEED, name="head_speed")(x)
         head = layers.Dense(
@@ -95,22 +82,16 @@ class TextClassificationTask(PretrainedTask):
         if table is None:
             return None
         texts = self.tokenizer.encoded(table, self._text)
-        start, end = self.tokenizer.start, self.tokenizer.end
 
         def look_up(rows: np.ndarray) -> Batch:
-            ids = [start + text[: self._room] + end for text in texts.read(rows)]
-            x = {"token_ids": padded(ids), "padding_mask": padded([[1] * len(i) for i in ids])}
-            return x, table.read(rows)["label"]
+            return self.model_input(texts.read(rows)), table.read(rows)["label"]
 
-        lengths = texts.lengths + len(start + end)
+        lengths = texts.lengths + self.marks
         return self.sequences(table, split, look_up, lengths, lengths, texts.fingerprint)
 
     def prepare(self, batch: Any, seed: Any, training: bool) -> tuple[Any, Any, Any]:
-        x, y = batch
-        mask = x["padding_mask"]
-        # A row that only fills up a length bucket has no tokens, and their mean would be NaN.
-        filled = tf.concat([tf.ones_like(mask[:, :1]), mask[:, 1:]], 1)
-        return x | {"padding_mask": filled}, y, tf.cast(mask[:, 0], tf.float32)
+        x, weight = without_empty_rows(batch[0])
+        return x, batch[1], weight
 
     def loss(self, y: Any, prediction: Any, weight: Any) -> tuple[tf.Tensor, tf.Tensor]:
         return summed_loss(self._loss, y, prediction, weight)
@@ -121,23 +102,8 @@ class TextClassificationTask(PretrainedTask):
     def inputs(self, path: str) -> Source:
         return self.raw_inputs(path, self._text)
 
-    def predict(self, model: keras.Model, batch: Any) -> Columns:
-        if isinstance(batch, tuple):
-            return self._on_tokens(model, batch[0])
-        if isinstance(batch, dict):
-            return {"row": batch["row"], **self._on_text(model, batch[self._text])}
-        return self._on_text(model, batch)
-
-    def serving(self, model: keras.Model) -> Any:
-        tokenizer = self.tokenizer
-
-        def classify(text: tf.Tensor) -> Outputs:
-            whole = tokenizer.encode(text)
-            ids = between(tokenizer.start, whole[:, : self._room], tokenizer.end)
-            x = {"token_ids": ids.to_tensor(), "padding_mask": tf.ones_like(ids).to_tensor()}
-            return self._outputs(model, x) | {CUT: whole.row_lengths() > self._room}
-
-        return self.on_text(classify)
+    def outputs(self, model: keras.Model, x: Any) -> Outputs:
+        return classified(model(x, training=False), self.classes)
 
     def assets(self) -> Mapping[str, bytes]:
         return {_ASSET: json_bytes(self.classes), **super().assets()}
@@ -146,15 +112,7 @@ class TextClassificationTask(PretrainedTask):
         self.classes = json_asset(assets, _ASSET)
         super().use_assets(assets)
 
-    @property
-    def _room(self) -> int:
-        """The most tokens that a text keeps."""
-        return self.max_length - len(self.tokenizer.start + self.tokenizer.end)
-
     def _table(self, split: str, classes: Sequence[str] | None) -> TextSource | None:
         return read_text_columns(
             self.path, [self._text], split, classes=classes, encoding=self.encoding, **self._options
         )
-
-    def _outputs(self, model: keras.Model, x: Any) -> Outputs:
-        return classified(model(x, training=False), self.classes)

@@ -20,7 +20,7 @@ from neurst_like.readers.tables.columns import table_files
 from neurst_like.readers.tables.labels import label_ids
 from neurst_like.readers.tables.parts import files_of
 
-_LABEL_NAMES = ("label", "labels", "category", "class", "intent", "target")
+LABEL_NAMES = ("label", "labels", "category", "class", "intent", "target")
 
 
 class TextSource(Indexed):
@@ -50,7 +50,7 @@ def read_text_columns(
     """
     findings = Findings()
     files = table_files(path, findings)
-    expected = [*columns, *([label] if isinstance(label, str) else _LABEL_NAMES * label)]
+    expected = [*columns, *([label] if isinstance(label, str) else LABEL_NAMES * label)]
     chosen = files_of(files, split, expected, encoding) if split else dict.fromkeys(files)
     if not (files := list(chosen)):
         return None
@@ -116,7 +116,7 @@ def _label_column(table: TextTable, columns: Sequence[str], label: str | bool) -
     if isinstance(label, str):
         return label
     others = [name for name in table.names if name not in map(column_name, columns)]
-    found = others if len(others) == 1 else [name for name in others if name in _LABEL_NAMES]
+    found = others if len(others) == 1 else [name for name in others if name in LABEL_NAMES]
     if len(found) != 1:
         raise ConfigError(
             f"Can't tell which column of {table.file.path} holds the labels. It has "

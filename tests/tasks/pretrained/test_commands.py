@@ -62,7 +62,7 @@ def test_lora_has_one_hash_on_two_engines_and_across_a_resume(cli, tmp_path):
     assert exported == predicted(cli, whole, "generation", ["card", "cash"])
 
 
-@pytest.mark.parametrize("name", ["text_classification", "causal_lm"])
+@pytest.mark.parametrize("name", ["text_classification", "causal_lm", "embedding"])
 def test_an_export_gives_what_predict_does_on_awkward_input(name, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     awkward = ["  lost card\xa0", "cafe\u0301\r\nfee", "\u732b\U0001f642", "atm fee " * 20]
@@ -70,11 +70,15 @@ def test_an_export_gives_what_predict_does_on_awkward_input(name, cli, tmp_path,
     if name == "causal_lm":
         task, backbone, column, target = "CausalLMTask", "gpt2", "prompt", "answer"
     else:
-        task, backbone, column, target = "TextClassificationTask", "bert", "text", "label"
+        task = "EmbeddingTask" if name == "embedding" else "TextClassificationTask"
+        backbone, column, target = "bert", "text", "label"
     write_table(Path("data/train.csv"), **{column: [text[:9] for text in texts], target: topics})
     new = write_table(Path("data/test.csv"), **{column: awkward, target: topics[:4]})
     bindings = ["DATA = 'data'", f"BACKBONE = '{preset(backbone)}'", "STEPS = 4", "WARMUP = 1"]
-    bindings += [f"{task}.max_length = 24", "Trainer.micro_batch_tokens = 48", "RATE = 0.01"]
+    bindings += [f"{task}.max_length = 24", "RATE = 0.01"]
+    bindings += [
+        "Trainer.lora = @LoRA()" if name == "embedding" else "Trainer.micro_batch_tokens = 48"
+    ]
     run = shipping.trained(cli, name, *bindings)
 
     columns = shipping.predicted(cli, run, f"--input={new}")
