@@ -16,6 +16,11 @@ SMALL, LARGE = (9, 12, 1), (24, 30, 3)
 XMP = b'<x:xmpmeta \xff><rdf:Description tiff:Orientation="8"/></x:xmpmeta>'
 
 
+@pytest.fixture
+def seeded():
+    """In place of conftest's: a new seed would make TensorFlow optimise the decoders again."""
+
+
 @functools.cache
 def decoder(shape):
     return traced(lambda files: decoded(files, shape), tf.TensorSpec([None], tf.string))
