@@ -1,4 +1,4 @@
-"""Random changes to a micro-batch of images. Shapes are static, so that XLA can compile them."""
+"""Random changes to a batch of images. Shapes are static, so that XLA can compile them."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -36,7 +36,7 @@ def moved(arrays: Sequence[tf.Tensor], shift: int, flip: bool, seed: Seed) -> li
     if not shift and not flip:
         return list(arrays)
     count, (height, width) = tf.shape(arrays[0])[0], arrays[0].shape[1:3]
-    down, across, mirror = tf.unstack(keras.random.uniform((3, count, 1), seed=seed), 3)
+    down, across, mirror = tf.unstack(keras.random.uniform((count, 3, 1), seed=seed), 3, 1)
 
     def places(draw: tf.Tensor, size: int) -> tf.Tensor:
         offset = tf.cast(draw * (2 * shift + 1), tf.int32) - shift
@@ -61,7 +61,7 @@ def mixed(
     if not mixup and not cutmix:
         return images, targets
     count, (height, width) = tf.shape(images)[0], images.shape[1:3]
-    kind, amount, top, left = tf.unstack(keras.random.uniform((4, count, 1, 1), seed=seed), 4)
+    kind, amount, top, left = tf.unstack(keras.random.uniform((count, 4, 1, 1), seed=seed), 4, 1)
     side = tf.sqrt(amount)
 
     def within(start: tf.Tensor, shape: tuple[int, int]) -> tf.Tensor:

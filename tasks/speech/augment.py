@@ -35,7 +35,7 @@ class SpecAugment:
     def __call__(
         self, features: tf.Tensor, frames: tf.Tensor, seed: keras.random.SeedGenerator
     ) -> tf.Tensor:
-        _, longest, mels = tf.unstack(tf.shape(features))
+        longest, mels = tf.shape(features)[1], tf.shape(features)[2]
         every_band = tf.fill(tf.shape(frames), mels)
         bands = _runs(self.frequency_masks, self.frequency_share, every_band, mels, seed)
         times = _runs(self.time_masks, self.time_share, frames, longest, seed)
@@ -46,9 +46,9 @@ def _runs(
     count: int, share: float, sizes: tf.Tensor, width: tf.Tensor, seed: keras.random.SeedGenerator
 ) -> tf.Tensor:
     """[rows, width] of booleans, true in `count` runs within each row's first `sizes` places."""
-    draws = keras.random.uniform((2, tf.size(sizes), count, 1), dtype="float32", seed=seed)
+    draws = keras.random.uniform((tf.shape(sizes)[0], 2, count, 1), dtype="float32", seed=seed)
     sizes = tf.cast(sizes, tf.float32)[:, tf.newaxis, tf.newaxis]
-    lengths = tf.floor(draws[0] * (tf.floor(share * sizes) + 1))
-    starts = tf.floor(draws[1] * (sizes - lengths + 1))
+    lengths = tf.floor(draws[:, 0] * (tf.floor(share * sizes) + 1))
+    starts = tf.floor(draws[:, 1] * (sizes - lengths + 1))
     places = tf.cast(tf.range(width), tf.float32)
     return tf.reduce_any((places >= starts) & (places < starts + lengths), axis=1)

@@ -63,14 +63,15 @@ class MaskedLMTask(TextTask):
         return None if text is None else self.tokens(text, f"the {split} set")
 
     def prepare(self, batch: Any, seed: Any, training: bool) -> tuple[Any, Any, Any]:
-        shape = keras.ops.shape(batch)
-        draw = keras.random.uniform(shape, seed=seed) / self._mask_rate
+        # Drawn for the longest length, so that a token's fate doesn't depend on the padding.
+        shape, length = (tf.shape(batch)[0], self.max_length), tf.shape(batch)[1]
+        draw = keras.random.uniform(shape, seed=seed)[:, :length] / self._mask_rate
         chosen = (draw < 1) & (batch > MASK)
         shown = MASK
         # BERT's rule: a tenth become a random token and a tenth stay. Not in evaluation, where a
         # token that stays would inflate the accuracy.
         if training:
-            random = keras.random.randint(shape, MASK + 1, len(self.pieces), seed=seed)
+            random = keras.random.randint(shape, MASK + 1, len(self.pieces), seed=seed)[:, :length]
             shown = tf.where(draw < 0.8, MASK, tf.where(draw < 0.9, random, batch))
         return tf.where(chosen, shown, batch), batch, tf.cast(chosen, tf.float32)
 

@@ -33,6 +33,16 @@ def test_a_mask_moves_with_its_image_and_only_the_seed_decides_how():
     assert not np.array_equal(augment.moved(arrays, 3, True, seed(1))[1], masks)
 
 
+def test_an_images_draws_do_not_follow_the_number_of_images_after_it():
+    def changed(count):
+        (images,) = augment.moved(
+            [tf.constant(PLACES[:count, ..., None], "float32")], 2, True, seed()
+        )
+        return augment.mixed(images, tf.ones((count, 2)), 0.4, 0.4, seed())[0]
+
+    np.testing.assert_array_equal(changed(20)[:19], changed(30)[:19])
+
+
 @pytest.mark.parametrize(("mixup", "cutmix"), [(0.5, 0.0), (0.0, 0.5), (0.3, 0.2)])
 def test_a_target_is_mixed_as_much_as_its_pixels(mixup, cutmix):
     labels = np.arange(1000) % 2

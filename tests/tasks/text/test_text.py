@@ -194,7 +194,7 @@ def test_rows_of_padding_add_nothing_and_stay_finite(configured, policy):
 
 
 def test_masking_follows_berts_rule_and_spares_padding_and_end_marks(configured):
-    task = configured("masked_lm")
+    task = configured("masked_lm", "MaskedLMTask.max_length = 24")
     batch = tf.constant(np.tile([*range(5, 25), END, 0, 0], (1000, 1)), tf.int32)
     for training, shares in ((True, (0.8, 0.1)), (False, (1, 0))):
         x, y, weight = map(np.array, task.prepare(batch, keras.random.SeedGenerator(0), training))
@@ -205,6 +205,13 @@ def test_masking_follows_berts_rule_and_spares_padding_and_end_marks(configured)
         assert chosen[:, :20].mean() == pytest.approx(0.2, abs=0.01)
         found = np.mean(x[chosen] == MASK), np.mean(x[chosen] == y[chosen])
         assert found == pytest.approx(shares, abs=0.03)
+
+
+def test_a_lines_masks_follow_neither_the_padding_nor_the_lines_after_it(configured):
+    task, lines = configured("masked_lm"), tf.fill((40, 9), 7)
+    alone, _, _ = task.prepare(lines, keras.random.SeedGenerator(0), True)
+    among, _, _ = task.prepare(tf.pad(lines, [(0, 5), (0, 6)]), keras.random.SeedGenerator(0), True)
+    np.testing.assert_array_equal(among[:40, :9], alone)
 
 
 def test_bleu_is_cased_and_against_the_held_out_lines_themselves(configured, tmp_path):
