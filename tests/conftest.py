@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 import signal
 from pathlib import Path
@@ -18,6 +20,16 @@ settings.load_profile("seeded")
 # Hypothesis would take examples from the constants in our source. That costs a minute, and any
 # edit would change what the seeded tests try.
 providers.is_local_module_file = lambda path: False
+
+
+def pytest_sessionstart(session):
+    """Under PYTHONDONTWRITEBYTECODE, each of a thousand processes would compile our source anew."""
+    for folder in ("neurst_like", "backends", "tasks", "tests/support"):
+        compileall.compile_dir(session.config.rootpath / folder, quiet=2)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk the million objects of TensorFlow's import.
 
 
 @pytest.hookimpl(tryfirst=True)
