@@ -2,11 +2,11 @@
 
 import pytest
 
-from support.scripts import ran
+from support.shared_job import of_script
 
 SCRIPT = """
 import neurst_like
-from support.scripts import record
+from support.shared_job import record_script
 
 backend = neurst_like.get_backend()
 
@@ -19,14 +19,14 @@ def on_rank_1():
 def after():
     return backend.all_gather_object(backend.rank)
 
-record(backend, [before, on_rank_1, after])
+record_script(backend, [before, on_rank_1, after])
 """
 
 
 def test_a_case_that_raises_on_one_rank_fails_alone(tmp_path, monkeypatch):
     monkeypatch.delenv("ONLY_CASES", raising=False)
     (script := tmp_path / "script.py").write_text(SCRIPT)
-    job = ran(script, "byteps", 2)
+    job = of_script(script, "byteps", 2)
     assert (job["before"], job["after"]) == ([0, 1], [[0, 1]] * 2)
     with pytest.raises(AssertionError, match=r"on_rank_1 failed: .*ZeroDivisionError"):
         job["on_rank_1"]

@@ -9,7 +9,7 @@ import pytest
 from neurst_like.checkpoints import format
 from neurst_like.step.sharding.rows import common, places
 from support.checkpoint_cases import SHA256
-from support.groups import groups, outcome
+from support.groups import TWO_KINDS, groups, outcome
 
 
 def written(folder, array, owned):
@@ -60,7 +60,7 @@ def test_any_layout_reads_any_other_with_or_without_a_shared_folder(backend, rep
         assert found["best"] == SHA256
 
 
-@groups(2)
+@groups(2, only=TWO_KINDS)
 def test_a_shard_that_is_not_finite_stops_all_ranks_and_commits_nothing(backend, replicas):
     ranks = outcome(backend, replicas, "one_shard_is_not_finite")
     assert all("embeddings is not finite" in message for message, _ in ranks)

@@ -2,10 +2,10 @@ import keras
 import pytest
 
 from support.commands import SMALL, metrics, result, train
-from support.groups import ENGINES
+from support.groups import ENGINES, quick_with
 
 
-@pytest.mark.parametrize("backend", ["single", *ENGINES])
+@quick_with("horovod", among=["single", *ENGINES])
 def test_digits_reaches_its_accuracy_and_leaves_its_files(cli, tmp_path, monkeypatch, backend):
     monkeypatch.chdir(tmp_path)
     replicas = 1 if backend == "single" else 2

@@ -9,18 +9,13 @@ from pathlib import Path
 import pytest
 from cluster.sites import Site, trainer
 
-from support.groups import MULTI_PROCESS
+from support.groups import MULTI_PROCESS, quick_with
 from support.namespaces import require, require_tool
 
 HOROVODRUN = Path(sys.executable).with_name("horovodrun")
 NO_SECRET = {"NEURST_LIKE_SECRET": ""}
 slow = pytest.mark.cluster
 backends = pytest.mark.parametrize("backend", [pytest.param(b, marks=slow) for b in MULTI_PROCESS])
-
-
-def quick_with(backend):
-    cases = [pytest.param(b, marks=[] if b == backend else slow) for b in MULTI_PROCESS]
-    return pytest.mark.parametrize("backend", cases)
 
 
 def open_mpi(*options):

@@ -11,7 +11,7 @@ import pytest
 
 from neurst_like.data.reading.epochs import Epochs
 from support import pipelines
-from support.groups import on_groups, outcome
+from support.groups import groups_of, outcome
 
 
 @pytest.mark.parametrize("number", range(8 * pipelines.EXAMPLES))
@@ -29,12 +29,12 @@ def test_a_rewritten_pipeline_gives_plain_iterations_batches_in_their_order(numb
         np.testing.assert_equal(*(list(each.as_numpy_iterator()) for each in (dataset, plain)))
 
 
-@on_groups([("single", 1), ("horovod", 2), ("horovod", 3)])
+@groups_of("drawn_pipelines")
 def test_trainer_fit_and_evaluate_have_the_examples_of_plain_iteration(backend, replicas):
     assert outcome(backend, replicas, "drawn_pipelines") == [[]] * replicas
 
 
-@on_groups([("horovod", 2)])
+@groups_of("awkward_pipelines")
 @pytest.mark.parametrize(
     "name",
     [
@@ -51,7 +51,7 @@ def test_no_example_is_lost_where_the_ranks_would_disagree(backend, replicas, na
     assert [each[name] for each in outcome(backend, replicas, "awkward_pipelines")] == [True] * 2
 
 
-@on_groups([("horovod", 2)])
+@groups_of("awkward_pipelines")
 @pytest.mark.parametrize(
     ("name", "cause"),
     [

@@ -1,4 +1,4 @@
-"""What each process does for test_on_gpus.py: see support.own_job."""
+"""What each process does for test_on_gpus.py: see support.shared_job."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""What each process does for test_stand_ins.py: see support.own_job."""
+"""What each process does for test_stand_ins.py: see support.shared_job."""
 
 import contextlib
 import dataclasses

@@ -11,7 +11,7 @@ import sys
 import pytest
 from gpu.on_gpus import TRAINING
 
-from support import own_job
+from support import shared_job
 from support.groups import ENGINES
 from support.problems import assert_close
 
@@ -36,7 +36,7 @@ def found():
 
         def of(backend, case):
             count = 1 if backend == "single" else replicas
-            return own_job.outcomes("gpu.on_gpus", TRAINING, backend, count)[case]
+            return shared_job.of_module("gpu.on_gpus", TRAINING, backend, count)[case]
 
         of.replicas = replicas
         yield of
@@ -56,7 +56,7 @@ def count_gpus():
 
 @functools.cache
 def reference(name):
-    job = own_job.outcomes("gpu.on_gpus", ("references",), "single", 1, **{_VISIBLE: ""})
+    job = shared_job.of_module("gpu.on_gpus", ("references",), "single", 1, **{_VISIBLE: ""})
     return job["references"][0][name]
 
 

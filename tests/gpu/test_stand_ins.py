@@ -11,22 +11,30 @@ from neurst_like import private
 from neurst_like.api.backend import Alone
 from neurst_like.data.feed import BatchSpec
 from neurst_like.step.reducers.rows import RowSum
-from support import own_job, problems
+from support import problems, shared_job
 from support.groups import ENGINES
 
-# `make test` walks every step on one backend, and on the others those that use its adapter in
-# different ways. `make test-cluster` does the rest.
+# Horovod and the two strategies walk every step. The others differ from Horovod only in their
+# adapter, and take the steps that use it in different ways.
+_BY_ADAPTER = ("float", "exact", "sixteen_bits")
+ALL = {
+    "single": (*_BY_ADAPTER, *PROBLEMS),
+    "mirrored": (*STEPS, *PROBLEMS),
+    "horovod": (*STEPS, "CONV"),
+    "byteps": (*_BY_ADAPTER, "LOOKUP"),
+    "multi_worker_mirrored": (*STEPS, "TOKENS"),
+}
 QUICK = {
     "single": ("CONV",),
-    "mirrored": (*STEPS, "CONV"),
-    "horovod": ("exact",),
+    "mirrored": ("float", "exact", "exact_gan", "CONV"),
+    "horovod": (),
     "byteps": ("exact",),
     "multi_worker_mirrored": ("exact", "sixteen_bits", "int32_on_the_device"),
 }
 
 
 def on(backends, cases):
-    pairs = [(backend, case) for backend in backends for case in cases]
+    pairs = [(backend, case) for backend in backends for case in cases if case in ALL[backend]]
     slow = [[pytest.mark.cluster] * (case not in QUICK[backend]) for backend, case in pairs]
     pairs = [pytest.param(*pair, marks=marks) for pair, marks in zip(pairs, slow, strict=True)]
     return pytest.mark.parametrize(("backend", "case"), pairs)
@@ -35,8 +43,10 @@ def on(backends, cases):
 def found(backend, case):
     names = QUICK[backend]
     if case not in names:
-        names = tuple(name for name in (*STEPS, *PROBLEMS) if name not in names)
-    return own_job.outcomes("gpu.stand_ins", names, backend, 1 if backend == "single" else 2)[case]
+        names = tuple(name for name in ALL[backend] if name not in names)
+    return shared_job.of_module("gpu.stand_ins", names, backend, 1 if backend == "single" else 2)[
+        case
+    ]
 
 
 @on(QUICK, STEPS)

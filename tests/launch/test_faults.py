@@ -19,10 +19,10 @@ from support.commands import (
     train,
     wait_for,
 )
-from support.groups import MULTI_PROCESS
+from support.groups import MULTI_PROCESS, quick_with
 
 
-@pytest.mark.parametrize("backend", MULTI_PROCESS)
+@quick_with("byteps")
 def test_the_error_of_rank_1_is_shown_first_and_no_process_is_left(cli, tmp_path, backend):
     done = cli(*train(tmp_path, *fault("raise", 3, rank=1), backend=backend, replicas=2))
     assert done.status == 1

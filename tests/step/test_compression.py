@@ -15,7 +15,7 @@ from neurst_like.step.core.reducer import Exchange
 from neurst_like.step.reducers.compression import PowerSGD, SixteenBits
 from neurst_like.step.reducers.local_steps import LocalSteps
 from support import problems
-from support.groups import TWO_KINDS, groups, outcome
+from support.groups import groups_of, outcome
 from support.problems import assert_close
 
 WIDE_BYTES = 4 * (30 * 40 + 40 + 40 * 20 + 20 + 20 + 1)
@@ -40,14 +40,14 @@ def through(reducer, gradient):
     return reducer.values(total)[0].numpy()
 
 
-@groups(2)
+@groups_of("many_buckets")
 def test_buckets_change_nothing(backend, replicas):
     for found in outcome(backend, replicas, "many_buckets"):
         assert_close(found["weights"], reference("WIDE"))
         assert {4 * 30 * 40, 4 * 40 * 20} < set(found["sizes"])
 
 
-@groups(2)
+@groups_of("rows")
 def test_a_large_table_travels_as_rows_and_stays_exact(backend, replicas):
     table, *others = reference("LOOKUP")
     for found in outcome(backend, replicas, "rows"):
@@ -56,7 +56,7 @@ def test_a_large_table_travels_as_rows_and_stays_exact(backend, replicas):
         assert sum(found["sizes"]) < table.nbytes / 2
 
 
-@groups(2, only=TWO_KINDS)
+@groups_of("sixteen_bits")
 def test_sixteen_bits_halve_the_bytes_and_stay_close(backend, replicas):
     for found in outcome(backend, replicas, "sixteen_bits"):
         assert_close(found["weights"], reference("WIDE"), within=1e-3)
@@ -70,7 +70,7 @@ def test_sixteen_bits_hold_what_float16_cannot(scale):
     assert 0 < np.abs(found - gradient).max() < np.abs(gradient).max() * 2.0**-15
 
 
-@groups(2, only=TWO_KINDS)
+@groups_of("power_sgd")
 def test_power_sgd_across_a_resume_is_the_unbroken_run_on_one_replica(backend, replicas):
     for found in outcome(backend, replicas, "power_sgd"):
         assert_close(found["weights"], unbroken_power_sgd())
@@ -118,7 +118,7 @@ def diloco():
     return agreed.get_weights()
 
 
-@groups(2, only=TWO_KINDS)
+@groups_of("local_steps")
 def test_local_steps_across_a_resume_match_a_plain_diloco(backend, replicas):
     for found in outcome(backend, replicas, "local_steps"):
         assert_close(found, diloco())
@@ -159,7 +159,7 @@ def streaming_diloco():
     return [piece.reshape(w.shape) for piece, w in zip(pieces, worker.weights, strict=True)]
 
 
-@groups(2, only=TWO_KINDS)
+@groups_of("streamed_local_steps")
 def test_local_steps_in_parts_across_a_resume_match_a_plain_streaming_diloco(backend, replicas):
     for found in outcome(backend, replicas, "streamed_local_steps"):
         assert_close(found["weights"], streaming_diloco())

@@ -15,7 +15,7 @@ from neurst_like.step.evaluator import UnroundedSum
 from neurst_like.step.reducers.exact import ExactSum
 from support import problems
 from support.cases import Records
-from support.groups import groups, outcome
+from support.groups import groups_of, outcome
 from support.in_memory import InMemory
 
 LAYOUT = Layout((Segment("gradient", "a", (3,), 0), Segment("gradient", "b", (2,), 1)), tf.float32)
@@ -26,7 +26,7 @@ MICRO_BATCHES = st.lists(
 )
 
 
-@groups(1, 2, 3, 4)
+@groups_of("exact")
 @pytest.mark.parametrize("problem", ["CONV", "TOKENS"])
 def test_weights_and_optimizer_state_are_equal_bit_for_bit(backend, replicas, problem):
     expected = outcome("single", 1, "exact")[0][problem]

@@ -1,11 +1,8 @@
 """What each process of a group does. The tests judge the results: see support.groups."""
 
 import dataclasses
-import functools
 import hashlib
-import importlib
 import json
-from pathlib import Path
 from unittest import mock
 
 import keras
@@ -15,44 +12,29 @@ import tensorflow as tf
 from neurst_like import SupervisedTask, Trainer, TrainingError
 from neurst_like.api.observer import Observer
 from neurst_like.data import feed
-from support import problems, shared_job
+from support import problems
+from support.groups import ENGINES, pairs
 from support.problems import Problem
 
-CASES = {}
+CASES, GROUPS = {}, {}
 
 
-def case(*replicas, only=None):
-    """Runs `function(backend, folder)` in the groups of those sizes. Its result must suit JSON."""
+def case(*replicas, only=ENGINES):
+    """Runs `function(backend, folder)` in the groups that `groups` gives for these arguments."""
+    return case_on(*pairs(*replicas, only=only))
+
+
+def case_on(*groups, name=None):
+    """Runs it in each group, a backend and a replica count. Its result must suit JSON."""
 
     def register(function):
-        assert function.__name__ not in CASES, f"Two cases are called {function.__name__}."
-        CASES[function.__name__] = function, replicas, only
+        key = name or function.__name__
+        assert key not in CASES, f"Two cases are called {key}."
+        CASES[key] = lambda *arguments: json.loads(json.dumps(function(*arguments)))
+        GROUPS[key] = groups
         return function
 
     return register
-
-
-def run_all(backend, observer, folder):
-    """Runs the cases of this module, and of every `*_cases.py` beside it."""
-
-    def call(name):
-        observer.tick()
-        return json.loads(json.dumps(CASES[name][0](backend, Path(folder) / name)))
-
-    broken = []
-    for path in sorted(Path(__file__).parent.glob("*_cases.py")):
-        try:
-            importlib.import_module(f"support.{path.stem}")
-        except Exception as error:
-            broken.append(error)
-    cases = {
-        name: functools.partial(call, name)
-        for name, (_, replicas, only) in CASES.items()
-        if backend.size in replicas and backend.name in (only or [backend.name])
-    }
-    shared_job.record(backend, cases, Path(folder))
-    if broken:  # Last, so that it fails only the tests whose cases are missing.
-        raise broken[0]
 
 
 def listed(nest):
@@ -92,7 +74,7 @@ def accumulated(backend, folder):
     return weights(problems.WEIGHTED.train(micro_batch_size=3))
 
 
-@case(1, 2, 3, 4)
+@case_on(*pairs(2), ("single", 1), ("horovod", 3), ("mirrored", 3), ("byteps", 4))
 def exact(backend, folder):
     hashes = {}
     for name in ("CONV", "TOKENS"):

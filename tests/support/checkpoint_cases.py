@@ -16,6 +16,7 @@ from neurst_like.data.cut import share
 from neurst_like.step.sharding import rows, shards
 from neurst_like.training.monitors import KeepBest
 from support.cases import Records, case
+from support.groups import TWO_KINDS
 from support.problems import random
 
 TABLE = random(23, 4)
@@ -79,7 +80,7 @@ def split_arrays(backend, folder):
     return found
 
 
-@case(2)
+@case(2, only=TWO_KINDS)
 def one_shard_is_not_finite(backend, folder):
     values = TABLE.copy()
     values[1, 0] = np.inf

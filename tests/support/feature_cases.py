@@ -81,7 +81,7 @@ def power_sgd(backend, folder):
     return {"weights": weights(result), "sizes": sizes}
 
 
-@case(2, only=TWO_KINDS)
+@case(2, only=["byteps"])
 def local_steps(backend, folder):
     problem = dataclasses.replace(problems.WIDE, steps=5)
     outer = LocalSteps(2, keras.optimizers.SGD(0.7, momentum=0.9, nesterov=True))
@@ -89,7 +89,7 @@ def local_steps(backend, folder):
     return weights(problem.train(folder, compression=outer))
 
 
-@case(2, only=TWO_KINDS)
+@case(2, only=["mirrored"])
 def streamed_local_steps(backend, folder):
     problem = dataclasses.replace(problems.WIDE, steps=7)
     outer = LocalSteps(3, keras.optimizers.SGD(0.7, momentum=0.5, nesterov=True), parts=2)

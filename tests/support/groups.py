@@ -1,60 +1,54 @@
-"""Runs many cases in each group of real processes, once, and hands their results to the tests."""
+"""Groups of real processes: which a test runs on, and what a case of `support.cases` gave there."""
 
-import functools
-import tempfile
-from pathlib import Path
+import importlib
 
 import pytest
 
-from neurst_like.api.observer import Observer
-from neurst_like.errors import TrainingError
-from neurst_like.launch.job import Job
-from neurst_like.launch.supervisor import launch
-from support.shared_job import Outcomes
+from support import shared_job
 
 MULTI_PROCESS = ("horovod", "byteps", "multi_worker_mirrored")
 ENGINES = (*MULTI_PROCESS, "mirrored")
 # For what is built on the sum alone: one engine of processes, and the one without.
 TWO_KINDS = ("byteps", "mirrored")
+_QUICK_GROUPS = {("single", 1), ("horovod", 3), *((backend, 2) for backend in ENGINES)}
+
+
+def pairs(*replicas, only=ENGINES):
+    """Those backends at those replica counts, and `single` if one of the counts is 1."""
+    found = [(backend, count) for count in replicas for backend in only]
+    return [("single", 1), *found] if 1 in replicas else found
 
 
 def groups(*replicas, only=ENGINES):
-    """Parametrises a test over every backend at those replica counts."""
-    pairs = [(backend, count) for count in replicas for backend in only]
-    return on_groups([("single", 1), *pairs] if 1 in replicas else pairs)
+    """Parametrises a test over `pairs`."""
+    return on_groups(pairs(*replicas, only=only))
+
+
+def groups_of(case):
+    """Parametrises a test over the groups that run a case."""
+    return on_groups(_cases().GROUPS[case])
 
 
 def on_groups(pairs):
-    cases = [pytest.param(*pair, marks=[pytest.mark.cluster] * _is_slow(*pair)) for pair in pairs]
-    return pytest.mark.parametrize(("backend", "replicas"), cases)
+    marked = [pytest.param(*pair, marks=_marks(pair, _QUICK_GROUPS)) for pair in pairs]
+    return pytest.mark.parametrize(("backend", "replicas"), marked)
 
 
-def _is_slow(backend, replicas):
-    """`make test` has time for only one group of more than two replicas."""
-    return replicas > 2 and (backend, replicas) != ("horovod", 3)
+def quick_with(*quick, among=MULTI_PROCESS):
+    """Parametrises a test over backends, of which `make test` takes only those that are `quick`."""
+    marked = [pytest.param(backend, marks=_marks(backend, quick)) for backend in among]
+    return pytest.mark.parametrize("backend", marked)
 
 
 def outcome(backend, replicas, case):
-    """What `case`, of `support.cases` or a `support.*_cases`, returned in each process."""
-    return _run(backend, replicas)[case]
+    """What `case` returned in each process. A group runs all its cases in one job."""
+    names = tuple(name for name, where in _cases().GROUPS.items() if (backend, replicas) in where)
+    return shared_job.of_module("support.every_case", names, backend, replicas)[case]
 
 
-@functools.cache
-def _run(backend, replicas):
-    def start():
-        try:
-            launch(job, Observer())
-        except TrainingError as error:
-            return error
+def _marks(value, quick):
+    return [] if value in quick else [pytest.mark.cluster]
 
-    with tempfile.TemporaryDirectory() as folder:
-        job = Job(
-            backend,
-            replicas,
-            "support.cases:run_all",
-            Path(folder),
-            {"folder": folder},
-            threads_per_op=1,
-            stall_timeout=120,
-        )
-        return Outcomes(start, Path(folder))
+
+def _cases():
+    return importlib.import_module("support.every_case")  # Not at the top: they import this.

@@ -6,10 +6,11 @@ import tensorflow as tf
 from neurst_like import GradAccumModel, SupervisedTask, Trainer
 from neurst_like.api.observer import Observer
 from neurst_like.run_folder.outputs import weights_sha256
-from support.cases import case
+from support.cases import case_on
+from support.groups import TWO_KINDS, pairs
 from support.problems import random
 
-_WHERE = {"only": ("single", "byteps", "mirrored")}
+_GROUPS = ("single", 1), *pairs(2, only=TWO_KINDS)
 _OPTIONS = {"micro_batch_size": 4, "exact": True}
 
 
@@ -37,7 +38,7 @@ def network():
     return keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
 
 
-@case(1, 2, **_WHERE)
+@case_on(*_GROUPS)
 def decoding_in_trainer(backend, folder):
     counted = Counted()
     task = SupervisedTask(network, "mse", counted.examples(), counted.examples())
@@ -47,7 +48,7 @@ def decoding_in_trainer(backend, folder):
     return found | {"calls": counted.take()}
 
 
-@case(1, 2, **_WHERE)
+@case_on(*_GROUPS)
 def decoding_in_fit(backend, folder):
     counted = Counted()
     train, validation = counted.examples().batch(12), counted.examples().batch(12)

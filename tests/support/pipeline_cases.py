@@ -10,11 +10,9 @@ import tensorflow as tf
 from neurst_like import ConfigError, GradAccumModel, SupervisedTask, Trainer
 from neurst_like.api.observer import Observer
 from support import pipelines
-from support.cases import case
+from support.cases import case_on
 from support.pipelines import Seen, identity, seen
 
-_WHERE = {"only": ("single", "horovod")}
-_SEVERAL = {"only": ("horovod",)}
 _PASSES = 2
 
 
@@ -69,7 +67,7 @@ def _differences(number, backend, folder):
                 yield f"{number}: {door}, pass {index}: +{got - wanted} -{wanted - got}: {recipe}"
 
 
-@case(1, 2, 3, **_WHERE)
+@case_on(("single", 1), ("horovod", 2), ("byteps", 3))
 def drawn_pipelines(backend, folder):
     """Each group takes other numbers."""
     numbers = range(backend.size - 1, 3 * pipelines.EXAMPLES, 3)
@@ -83,7 +81,7 @@ def _pairs():
     return tf.data.Dataset.from_tensor_slices((ids, ids))
 
 
-@case(2, **_SEVERAL)
+@case_on(("horovod", 2))
 def awkward_pipelines(backend, folder):
     """For each, whether two epochs and two validations had every example once, or the error."""
     folder.mkdir(exist_ok=True)

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 
-from support.cases import CASES
+from support.cases import case_on
 from support.recipes import EXAMPLES, exact_recipe
 
 _NADAM_WITH_A_LOSS_SCALE = 3  # It has state that Keras doesn't list: see `optimizer_state`.
@@ -23,4 +23,4 @@ def weights_hash(number, backend, folder):
 for _name, _replicas in (("single", 1), *GROUPS):
     for _number in NUMBERS:
         _function = functools.partial(weights_hash, _number)
-        CASES[f"recipe_{_number}_on_{_name}"] = _function, [_replicas], [_name]
+        case_on((_name, _replicas), name=f"recipe_{_number}_on_{_name}")(_function)

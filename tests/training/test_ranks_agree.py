@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 from neurst_like.api.backend import Alone
-from support import own_job
+from support import shared_job
 from support.state_cases import CASES, SAMPLES, Freeze, X, Y, adapted, fitted, plain, trainer
 
 
 def found(case):
-    return own_job.outcomes("support.state_cases", tuple(CASES), "multi_worker_mirrored", 2)[case]
+    return shared_job.of_module("support.state_cases", tuple(CASES), "multi_worker_mirrored", 2)[
+        case
+    ]
 
 
 def unwrapped(model):
@@ -58,5 +60,5 @@ def test_ranks_that_cannot_agree_all_say_why(case, words):
 def test_a_models_graphs_are_the_same_on_every_backend(tmp_path):
     expected = CASES["graph_hashes"](Alone(), tmp_path)
     assert all(expected)
-    mirrored = own_job.outcomes("support.state_cases", ("graph_hashes",), "mirrored", 2)
+    mirrored = shared_job.of_module("support.state_cases", ("graph_hashes",), "mirrored", 2)
     assert [*found("graph_hashes"), *mirrored["graph_hashes"]] == [expected] * 3

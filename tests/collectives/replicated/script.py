@@ -10,7 +10,7 @@ from horovod.tensorflow.keras import callbacks as hvd_callbacks
 
 import neurst_like
 from neurst_like.collectives.replicated import watch
-from support.scripts import record
+from support.shared_job import record_script
 
 hvd.init()
 backend, rank = neurst_like.get_backend(), hvd.rank()
@@ -174,5 +174,5 @@ def mistakes():
 
 fits = [unshared_start, chiefs_callbacks, batch_norm, adapted_on_shards, local_layer]
 loops = [joined, uneven_fit, broadcast_late_and_chief_goes_on_alone, apart_on_purpose]
-record(backend, [*fits, *loops, nothing_has_drifted, mistakes])
+record_script(backend, [*fits, *loops, nothing_has_drifted, mistakes])
 descend(network(rank, keras.layers.Dense(2, name="forgotten")), 2, "by hand")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.scripts import ran
+from support.shared_job import of_script
 
 SCRIPT = "tests/collectives/replicated/script.py"
 SLOW = [
@@ -13,7 +13,7 @@ SLOW = [
 
 @pytest.fixture(scope="module", params=["horovod", *SLOW])
 def job(request):
-    return ran(SCRIPT, request.param, 2)
+    return of_script(SCRIPT, request.param, 2)
 
 
 def assert_same(first, second, atol=0.0):

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import neurst_like
 from neurst_like.compat import imports
-from support.scripts import record
+from support.shared_job import record_script
 
 hvd.init()
 backend, rank, size = neurst_like.get_backend(), hvd.rank(), hvd.size()
@@ -282,4 +282,4 @@ def process_sets():
 
 
 cases = [ours, theirs, graph, names, join_beside_a_gather, join_beside_an_optimizer, new_shapes]
-record(backend, [drift, *cases, local_variables, probes, timeline, process_sets])
+record_script(backend, [drift, *cases, local_variables, probes, timeline, process_sets])

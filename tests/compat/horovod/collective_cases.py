@@ -9,7 +9,7 @@ import tensorflow as tf
 import neurst_like
 import neurst_like.hvd as hvd
 from neurst_like.compat import imports
-from support.scripts import record
+from support.shared_job import record_script
 
 hvd.init()
 backend, rank = neurst_like.get_backend(), hvd.rank()
@@ -101,6 +101,8 @@ def mismatch():
         return str(error), int(hvd.allreduce(1, op=hvd.Sum))
 
 
-record(backend, [eager, graph, horovod, unknown_shapes, places, objects, variables, mismatch])
+record_script(
+    backend, [eager, graph, horovod, unknown_shapes, places, objects, variables, mismatch]
+)
 if rank != 1:
     hvd.allreduce(1.0)

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from support.groups import MULTI_PROCESS
-from support.scripts import ran
+from support.shared_job import of_script
 
 pytestmark = [pytest.mark.cluster, pytest.mark.parametrize("backend", MULTI_PROCESS)]
 
 
 def job(backend):
     with mock.patch.dict(os.environ, HOROVOD_TIMELINE="DYNAMIC"):
-        return ran("tests/compat/horovod/api_cases.py", backend, 3)
+        return of_script("tests/compat/horovod/api_cases.py", backend, 3)
 
 
 @pytest.mark.parametrize(

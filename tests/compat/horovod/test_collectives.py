@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from support.groups import MULTI_PROCESS
-from support.scripts import ran
+from support.groups import quick_with
+from support.shared_job import of_script
 
-pytestmark = pytest.mark.parametrize("backend", MULTI_PROCESS)
+pytestmark = quick_with("horovod")
 
 
 def job(backend):
-    return ran("tests/compat/horovod/collective_cases.py", backend, 3)
+    return of_script("tests/compat/horovod/collective_cases.py", backend, 3)
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])

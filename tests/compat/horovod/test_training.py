@@ -10,14 +10,14 @@ import pytest
 import tensorflow as tf
 from compat.horovod import models
 
-from support.groups import MULTI_PROCESS
-from support.scripts import ran
+from support.groups import quick_with
+from support.shared_job import of_script
 
-pytestmark = pytest.mark.parametrize("backend", MULTI_PROCESS)
+pytestmark = quick_with("multi_worker_mirrored")
 
 
 def job(backend):
-    return ran("tests/compat/horovod/training_cases.py", backend, 2)
+    return of_script("tests/compat/horovod/training_cases.py", backend, 2)
 
 
 def assert_in_step(ranks, reference):

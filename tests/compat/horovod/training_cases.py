@@ -10,7 +10,7 @@ from compat.horovod import models
 
 import neurst_like
 import neurst_like.hvd as hvd
-from support.scripts import example, record
+from support.shared_job import example, record_script
 
 hvd.init()
 rank, folder = hvd.rank(), Path(sys.argv[1])
@@ -133,6 +133,6 @@ def state():
 
 plain = line()
 cases = [fit_example, tape_example, passes, options, overflow, resumed, logs, warm_up, state]
-record(neurst_like.get_backend(), cases)
+record_script(neurst_like.get_backend(), cases)
 average = hvd.callbacks.MetricAverageCallback()
 plain.fit(x[rank:], y[rank:], batch_size=1, verbose=0, callbacks=[average])

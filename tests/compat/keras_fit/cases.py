@@ -11,7 +11,7 @@ from compat.keras_fit import problems
 from compat.keras_fit.problems import CLASS_WEIGHT, CLASSES, FEATURES, QUIET
 
 import neurst_like
-from support.scripts import example, record
+from support.shared_job import example, record_script
 
 backend = neurst_like.get_backend()
 rank, processes = backend.topology.rank, backend.topology.processes
@@ -137,4 +137,6 @@ def stock_fit():
 
 
 cases = [arrays, dataset, py_dataset, shards, unseeded, other_arrays, stopped, resumed]
-record(backend, [*cases, split_by_hand, tagger, compiled_already, stock_fit, library_example])
+record_script(
+    backend, [*cases, split_by_hand, tagger, compiled_already, stock_fit, library_example]
+)

@@ -8,14 +8,14 @@ import pytest
 from compat.keras_fit.problems import assert_close, stock_classifier, stock_tagger
 
 from neurst_like.data.order import scramble
-from support.groups import ENGINES, MULTI_PROCESS
-from support.scripts import ran
+from support.groups import ENGINES, MULTI_PROCESS, quick_with
+from support.shared_job import of_script
 
-pytestmark = pytest.mark.parametrize("backend", ["single", *ENGINES])
+pytestmark = quick_with("byteps", "mirrored", among=["single", *ENGINES])
 
 
 def job(backend):
-    return ran("tests/compat/keras_fit/cases.py", backend, 1 if backend == "single" else 2)
+    return of_script("tests/compat/keras_fit/cases.py", backend, 1 if backend == "single" else 2)
 
 
 def assert_all_match(processes, expected):

@@ -359,7 +359,7 @@ def keras_2(strategy):
 
 
 def example_loop(strategy):
-    from support.scripts import example
+    from support.shared_job import example
 
     names = example("tf_distribute_loop.py", "--epochs=2")
     return {"weights": names["model"].get_weights(), "accuracy": float(names["accuracy"].result())}

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from support.scripts import ran
+from support.shared_job import of_script
 
 SCRIPT = Path(__file__).with_name("script.py")
 JOBS = {"horovod": 2, "byteps": 3, "multi_worker_mirrored": 2, "mirrored": 2}
@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.parametrize("engine", JOBS)]
 
 
 def found(engine, case):
-    return ran(SCRIPT, engine, JOBS[engine])[case]
+    return of_script(SCRIPT, engine, JOBS[engine])[case]
 
 
 @functools.cache

@@ -15,7 +15,7 @@ import tensorflow as tf
 from compat.unedited import problem
 
 import neurst_like
-from support.scripts import record
+from support.shared_job import record_script
 
 hvd.init()
 keras, rank = tf.keras, hvd.rank()
@@ -120,4 +120,4 @@ def push_pull():
 
 scripts = [script(f"{api}_{loop}") for api in ("horovod", "byteps") for loop in ("fit", "tape")]
 cases = [optimizers, schedules, resumed, elastic, adapted, batch_norm, push_pull]
-record(neurst_like.get_backend(), [*scripts, *cases])
+record_script(neurst_like.get_backend(), [*scripts, *cases])

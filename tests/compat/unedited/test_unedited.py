@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 from compat.unedited import problem
 
-from support.groups import MULTI_PROCESS
-from support.scripts import ran
+from support.shared_job import of_script
 
-pytestmark = [
-    pytest.mark.cluster,
-    pytest.mark.parametrize("backend", MULTI_PROCESS),
-    pytest.mark.parametrize("keras", ["keras", "tf_keras"]),
-]
+# Horovod and BytePS differ only in their collectives, so each takes one Keras.
+JOBS = [("horovod", "tf_keras"), ("byteps", "keras")]
+JOBS += [("multi_worker_mirrored", keras) for keras in ("keras", "tf_keras")]
+
+pytestmark = [pytest.mark.cluster, pytest.mark.parametrize(("backend", "keras"), JOBS)]
 
 STEADY, HALVING = [0.1] * 4, [0.1, 0.1, 0.05, 0.05]
 SCRIPTS = {
@@ -24,7 +23,7 @@ CASES = {"optimizers": STEADY, "schedules": HALVING, "resumed": STEADY, "elastic
 
 
 def job(backend, keras):
-    return ran("tests/compat/unedited/cases.py", backend, 2, keras)
+    return of_script("tests/compat/unedited/cases.py", backend, 2, keras)
 
 
 def assert_in_step(ranks, keras, rates):

@@ -1,4 +1,4 @@
-"""What each process does for test_optimizer.py: see support.own_job."""
+"""What each process does for test_optimizer.py: see support.shared_job."""
 
 import functools
 import hashlib

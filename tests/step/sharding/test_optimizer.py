@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from step.sharding.cases import OPTIMIZERS
 
-from support import own_job
+from support import shared_job
 from support.problems import assert_close
 
 # Each job's cases. Every backend takes both ways through the collectives, here or in
@@ -50,13 +50,15 @@ def on(*prefixes):
 
 def found(backend, replicas, case):
     jobs = QUICK if case in QUICK.get((backend, replicas), ()) else SLOW
-    return own_job.outcomes("step.sharding.cases", jobs[backend, replicas], backend, replicas)[case]
+    return shared_job.of_module("step.sharding.cases", jobs[backend, replicas], backend, replicas)[
+        case
+    ]
 
 
 def unsharded(case):
     quick, slow = ({*chain(*jobs.values())} - {*_NEED_NO_REFERENCE} for jobs in (QUICK, SLOW))
     names = sorted(quick if case in quick else slow - quick)
-    return own_job.outcomes("step.sharding.cases", tuple(names), "single", 1)[case][0]
+    return shared_job.of_module("step.sharding.cases", tuple(names), "single", 1)[case][0]
 
 
 @on("exact", "xla")

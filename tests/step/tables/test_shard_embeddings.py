@@ -7,7 +7,7 @@ from step.tables import cases
 
 from neurst_like.api.backend import Alone
 from neurst_like.run_folder.outputs import weights_sha256
-from support import own_job, table_models
+from support import shared_job, table_models
 
 pytestmark = pytest.mark.cluster
 
@@ -21,14 +21,14 @@ LEGS = [
 
 def ranks(case):
     names = ("script", "warm_start", "other_clocks", "own_step_with_lora")
-    return own_job.outcomes(cases.__name__, names, "horovod", 2)[case]
+    return shared_job.of_module(cases.__name__, names, "horovod", 2)[case]
 
 
 def test_a_run_that_changes_engine_replicas_and_option_ends_as_an_unbroken_one(tmp_path):
     for number, (backend, replicas, options) in enumerate(LEGS, 1):
         leg = {"RUN": str(tmp_path), "STEPS": str(2 * number), "OPTIONS": options}
         names = ("leg", "opened") if number == len(LEGS) else ("leg",)
-        job = own_job.outcomes(cases.__name__, names, backend, replicas, **leg)
+        job = shared_job.of_module(cases.__name__, names, backend, replicas, **leg)
         shares = [-(-rows // replicas) for rows in (2, table_models.WORDS, table_models.USERS)]
         for rank in job["leg"]:
             assert sorted(map(max, rank["rows"])) == shares * ("shard_embeddings" in options)
