@@ -151,8 +151,9 @@ class SpeechTask(TextTask):
         x = {"features": features, "frames": frames}
         if not self._translate:
             return x, (target, self._encoder.positions(frames)), None
-        # A length bucket pads the text to as many tokens as there are frames. Drop that padding.
-        target = tf.boolean_mask(target, tf.reduce_any(target > 0, axis=0), axis=1)
+        # A length bucket pads the text to as many tokens as there are frames. This bound drops most
+        # of that, and unlike the batch's longest text, it doesn't depend on the other examples.
+        target = target[:, : self._longest_training_text if training else self.max_length]
         before = tf.pad(target[:, :-1], [(0, 0), (1, 0)], constant_values=START)
         return {**x, "target": before}, target, tf.cast(target > 0, tf.float32)
 
@@ -214,6 +215,13 @@ class SpeechTask(TextTask):
             lambda audio: outputs(self._log_mel.of_wav_files(audio, self._max_seconds)),
             tf.TensorSpec([None], tf.string, "audio"),
         )
+
+    @functools.cached_property
+    def _longest_training_text(self) -> int:
+        """In tokens."""
+        text = self.text("train")
+        assert text is not None
+        return int(np.max(np.asarray(self.overlong(text).lengths)))
 
     def _check_training_text(self, audio: AudioSource) -> None:
         text = audio.texts()

@@ -124,6 +124,17 @@ def test_a_length_bucket_s_padding_changes_no_loss(configured, name):
     np.testing.assert_allclose(loss(padded), alone, rtol=1e-4)
 
 
+def test_a_translation_s_padding_is_dropped_up_to_the_longest_of_all(configured):
+    task = configured("speech_translation")
+    data = task.data("train")
+    longest = data.read(np.arange(len(data)))["target"].shape[1]
+    padded = TokenBatches(data, tokens=400, count=1, buckets=1, seed=0).sample()
+    batch = tf.nest.map_structure(tf.constant, padded)
+    _, target, weight = task.prepare(batch, keras.random.SeedGenerator(0), True)
+    assert target.shape[1] == longest < padded["target"].shape[1]
+    assert np.sum(weight) == np.count_nonzero(padded["target"])
+
+
 def test_text_that_is_too_long_for_its_recording_is_named_and_has_no_loss(
     configured, tmp_path, caplog
 ):
