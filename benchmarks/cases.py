@@ -30,6 +30,9 @@ CASES = {
     "cnn": Case("CNN", 128, 2),
     "transformer": Case("Transformer", 16, 5),
     "cnn_bn": Case("CNN with batch norm", 128, 2),
+    "mlp_dropout": Case("MLP with dropout", 64, 100),
+    "lstm": Case("LSTM", 32, 5),
+    "pairs": Case("A Transformer that encodes pairs of texts", 128, 1),
     "mlp_18m": Case("MLP of 18 million parameters", 64, 2),
     "deep": Case("16 layers of 512", 384, 1),
     "balanced_1000": Case("16 layers of 512, for 1 Gbit/s", 512, 1),
@@ -52,11 +55,11 @@ def bindings(case: str, replicas: int = REPLICAS, steps: int = 10**8) -> list[st
 
 def examples(case: str) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
-    if case == "transformer":
+    if case in ("transformer", "lstm"):
         tokens = rng.integers(0, VOCABULARY, (EXAMPLES, LENGTH), np.int32)
         return tokens, np.roll(tokens, -1, axis=1)
-    if case == "table":
-        ids = rng.integers(0, ROWS, (EXAMPLES, LENGTH), np.int32)
+    if case in ("table", "pairs"):
+        ids = rng.integers(0, ROWS if case == "table" else VOCABULARY, (EXAMPLES, LENGTH), np.int32)
         return ids, ids[:, 0] % 10
     shape = (28, 28, 1) if case.startswith(("cnn", "fashion")) else (784,)
     return rng.random((EXAMPLES, *shape), np.float32), rng.integers(0, 10, EXAMPLES, np.int32)

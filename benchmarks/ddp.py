@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.cases import CASES
 from benchmarks.speed import Contender
-from benchmarks.turns import in_turn, warmed_up
+from benchmarks.turns import in_turn, median_and_range, warmed_up
 
 _CASES = ("mlp", "cnn", "cnn_bn", "transformer", "mlp_18m")
 _VARIANTS = {"DDP": [], "DDP, compiled": ["--compile"], "DDP, ZeRO": ["--zero"]}
@@ -40,7 +40,7 @@ def main() -> None:
         medians = {title: statistics.median(each) for title, each in times.items()}
         print(CASES[case].title)
         for title, each in times.items():
-            print(f"  {title}: {medians[title]:.3g} ms ({min(each):.3g} to {max(each):.3g})")
+            print(f"  {title}: {median_and_range(each)} ms")
         ours = medians.pop("ours")
         ratios.append(min(medians.values()) / ours)
         print(f"  Ours has {ratios[-1]:.2f} times the speed of the best DDP.", flush=True)

@@ -15,6 +15,7 @@ import psutil
 
 from benchmarks import saving
 from benchmarks.cases import GIN_FILE, bindings
+from benchmarks.turns import megabytes
 from neurst_like.api.observer import Observer
 from neurst_like.launch.job import Job
 from neurst_like.launch.local.fork_server import ForkServer, shared_fork_server
@@ -23,6 +24,7 @@ from neurst_like.launch.supervisor import launch
 BACKENDS = ("single", "horovod", "byteps", "multi_worker_mirrored", "mirrored")
 
 _MEGABYTE = 1 << 20
+_BATCH_SIZES, _EXAMPLES = (256, 4096), 16384
 _BARE_KERAS = """
 from neurst_like.tasks.digits import digits_data, digits_model
 model, (x, y) = digits_model(), digits_data()
@@ -69,11 +71,9 @@ class Watch(Observer):
         sizes = {}
         for child in psutil.Process().children():
             if child.pid != fork_server_pid:
-                lines = Path(f"/proc/{child.pid}/status").read_text().splitlines()
-                status = {line.split(":")[0]: line.split()[1:] for line in lines}
                 role = child.environ().get("DMLC_ROLE", "worker")
-                sizes[child.pid] = int(status["VmRSS"][0]) / 1024
-                self.peaks[role] = max(self.peaks.get(role, 0), int(status["VmHWM"][0]) / 1024)
+                sizes[child.pid] = megabytes(child.pid, "VmRSS")
+                self.peaks[role] = max(self.peaks.get(role, 0), megabytes(child.pid, "VmHWM"))
         self.now.append(max(sizes.values()))
 
 
@@ -97,9 +97,9 @@ def compiling() -> Iterator[tuple[str, float]]:
 
 
 def batch() -> Iterator[tuple[str, float]]:
-    for size in (256, 4096):
+    for size in _BATCH_SIZES:
         sizes = [f"Trainer.global_batch_size = {size}", "Trainer.micro_batch_size = 128"]
-        watch = watched("horovod", GIN_FILE, [*bindings("cnn", steps=16384 // size), *sizes])
+        watch = watched("horovod", GIN_FILE, [*bindings("cnn", steps=_EXAMPLES // size), *sizes])
         yield f"peak MB of the CNN at a global batch of {size}", watch.peaks["worker"]
 
 

@@ -6,18 +6,26 @@ import json
 import statistics
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from benchmarks import chart, saving
 from benchmarks.cases import CASES, GIN_FILE, REPLICAS, bindings
-from benchmarks.turns import WEIGHTS, in_turn, warmed_up
+from benchmarks.turns import WEIGHTS, in_turn, median_and_range, warmed_up
 
 Times = dict[str, dict[str, list[float]]]
 
 _MOST_DIFFERENCE = 0.05
+_SAVED_CASE = "transformer"
 _EXACT = ("Trainer.exact = True", f"Trainer.update_cycle = {REPLICAS}")
+
+
+class Command(Protocol):
+    def command(self, case: str, folder: Path) -> list[str]:
+        """The words that train `case` without end, with the run's files in `folder`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +71,7 @@ CONTENDERS = {
 
 
 def measure(
-    contenders: dict[str, Contender], case: str, rounds: int
+    contenders: Mapping[str, Command], case: str, rounds: int
 ) -> tuple[dict[str, list[float]], float]:
     """The times, and how far any two loops' first updates differ, as a share of their size."""
     with tempfile.TemporaryDirectory() as name:
@@ -84,8 +92,7 @@ def markdown(times: Times) -> str:
     for title in next(iter(times.values())):
         rows.append([title])
         for each in times.values():
-            median = statistics.median(each[title])
-            cell = f"{median:.3g} ({min(each[title]):.3g} to {max(each[title]):.3g})"
+            median, cell = statistics.median(each[title]), median_and_range(each[title])
             if (against := CONTENDERS[title].against) in each:
                 ratio = statistics.median(each[against]) / median
                 cell += f", costs {1 / ratio:.2f}x" if "exact" in title else f", **{ratio:.2f}x**"
@@ -109,9 +116,9 @@ def main() -> int:
         times[case], differences[case] = measure(contenders, case, options.rounds)
     print(f"\nMilliseconds a step: median (range), and speed-up over stock.\n\n{markdown(times)}")
     print("\nThe loops' first updates differ by at most", f"{max(differences.values()):.2%}.")
-    save = saving.measure("transformer")
+    save = saving.measure(_SAVED_CASE)
     print(f"A save pauses training for {save['pause_ms']:.2f} ms.", end=" ")
-    print(f"A copy of the Transformer's state takes {save['copy_ms']:.2f} ms.")
+    print(f"A copy of the {CASES[_SAVED_CASE].title}'s state takes {save['copy_ms']:.2f} ms.")
 
     options.output.mkdir(parents=True, exist_ok=True)
     found = {"ms_per_step": times, "difference_of_updates": differences, "save": save}

@@ -58,18 +58,20 @@ class _Clock(Observer):
             self.moments.append(time.perf_counter())
 
 
-def ours(backend: Any, observer: Observer, rows: list[int], option: str) -> list[float]:
+def ours(
+    backend: Any, observer: Observer, rows: list[int], window: int, option: str
+) -> list[float]:
     found = []
     for count in rows:
-        settings = {"train_epochs": 1, "summary_steps": WINDOW, option: True}
+        settings = {"train_steps": window * (WINDOWS + 1), "summary_steps": window, option: True}
         trainer, clock = trainer_of(count, 1, **settings), _Clock()
         trainer.train(None, backend, _observer=Observers(clock, observer))
-        found.append(1000 * statistics.median(np.diff(clock.moments).tolist()) / WINDOW)
+        found.append(1000 * statistics.median(np.diff(clock.moments).tolist()) / window)
     return found
 
 
-def stock_horovod(backend: Any, observer: Observer, rows: list[int]) -> list[float]:
-    return [_stock_horovod(count, window=WINDOW if count == rows[0] else 2) for count in rows]
+def stock_horovod(backend: Any, observer: Observer, rows: list[int], window: int) -> list[float]:
+    return [_stock_horovod(count, window if count == rows[0] else 2) for count in rows]
 
 
 def _stock_horovod(rows: int, window: int) -> float:
@@ -100,8 +102,8 @@ def _stock_horovod(rows: int, window: int) -> float:
     return statistics.median(times[1:])
 
 
-def pytorch(python: str, rows: list[int], replicas: int) -> list[float]:
-    sizes = {"width": WIDTH, "ids": IDS, "batch": BATCH, "window": WINDOW, "windows": WINDOWS}
+def pytorch(python: str, rows: list[int], window: int, replicas: int) -> list[float]:
+    sizes = {"width": WIDTH, "ids": IDS, "batch": BATCH, "window": window, "windows": WINDOWS}
     argument = json.dumps(sizes | {"rows": rows, "replicas": replicas})
     command = [python, str(Path(__file__).with_name("tables_torch.py")), argument]
     return json.loads(subprocess.check_output(command))
@@ -139,6 +141,7 @@ def run(
 
 def speed(options: argparse.Namespace) -> None:
     rows = [options.rows // 100, options.rows]
+    sizes = {"rows": rows, "window": options.window}
 
     def show(title: str, times: Sequence[float]) -> None:
         few, many = times
@@ -151,13 +154,13 @@ def speed(options: argparse.Namespace) -> None:
         ("shard_embeddings", options.backend, 2),
         ("sparse_updates", "single", 1),
     ):
-        times = run("ours", backend, replicas, {"rows": rows, "option": option})[0]
+        times = run("ours", backend, replicas, sizes | {"option": option})[0]
         show(f"`{option}`, {backend}, {replicas} replica(s)", times)
     released = {"environment": STOCK_HOROVOD, "placed": False}
-    times = run("stock_horovod", "horovod", 2, {"rows": rows}, fast_kernels=False, **released)[0]
+    times = run("stock_horovod", "horovod", 2, sizes, fast_kernels=False, **released)[0]
     show("Stock Horovod and Keras's Adam, 2 replica(s)", times)
     for replicas in (2, 1) if options.torch_python else ():
-        times = pytorch(options.torch_python, rows, replicas)
+        times = pytorch(options.torch_python, rows, options.window, replicas)
         show(f"PyTorch's `SparseAdam`, {replicas} replica(s)", times)
 
 
@@ -190,6 +193,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
     parser.add_argument("--backend", default="horovod")
     parser.add_argument("--rows", type=int, default=2_000_000, help="of the larger timed table")
+    parser.add_argument("--window", type=int, default=WINDOW, help="steps in each timed sample")
     parser.add_argument("--cap", type=int, default=1536, help="megabytes for each of 4 processes")
     parser.add_argument("--torch_python", help="a Python that has PyTorch, to compare with it")
     options = parser.parse_args()

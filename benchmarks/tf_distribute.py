@@ -1,14 +1,14 @@
 """Milliseconds a step of an unedited tf.distribute `fit`, beside `Trainer` on the same engine."""
 
 import argparse
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.cases import CASES, REPLICAS
+from benchmarks.revision import ratio
 from benchmarks.speed import Contender
-from benchmarks.turns import in_turn, warmed_up
+from benchmarks.turns import in_turn, median_and_range, warmed_up
 
 # An epoch is a window of steps, since a callback on each batch would stop the compiled loop.
 _SCRIPT = """
@@ -70,11 +70,9 @@ def main() -> None:
         "| Model | `Trainer` | tf.distribute `fit` | `fit` over `Trainer` |\n" + "| --- " * 4 + "|"
     )
     for case in options.cases:
-        times = measure(options.backend, case, options.rounds).values()
-        # Round by round, since the machine's speed drifts by more than the two differ.
-        ratio = statistics.median(fit / trainer for trainer, fit in zip(*times, strict=True))
-        cells = [f"{statistics.median(t):.3g} ({min(t):.3g} to {max(t):.3g})" for t in times]
-        print(f"| {CASES[case].title} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+        trainer, fit = measure(options.backend, case, options.rounds).values()
+        cells = median_and_range(trainer), median_and_range(fit), ratio(fit, trainer)
+        print(f"| {CASES[case].title} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

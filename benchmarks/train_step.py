@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks.cases import REPLICAS, STOCK_HOROVOD, bindings
 from benchmarks.speed import Contender, measure
+from benchmarks.turns import median_and_range
 from neurst_like.console import Console
 from neurst_like.launch.job import Job
 from neurst_like.launch.supervisor import launch
@@ -75,10 +76,8 @@ def compare(case: str, rounds: int) -> bool:
     times, difference = measure({"train_step": OwnStep(), **others}, case, rounds)
     ours = statistics.median(times["train_step"])
     for title, each in times.items():
-        median = statistics.median(each)
-        ratio = f"{ours / median:.2f}x" if title in others else ""
-        spread = f"{median:.3g} ({min(each):.3g} to {max(each):.3g})"
-        print(f"| {case} | {title} | {spread} | {ratio} |", flush=True)
+        ratio = f"{ours / statistics.median(each):.2f}x" if title in others else ""
+        print(f"| {case} | {title} | {median_and_range(each)} | {ratio} |", flush=True)
     if difference > _MOST_DIFFERENCE:
         print(f"The first updates of {case} differ by {difference:.2%}.", file=sys.stderr)
     return difference <= _MOST_DIFFERENCE

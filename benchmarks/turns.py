@@ -8,9 +8,11 @@ import contextlib
 import os
 import re
 import signal
+import statistics
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import psutil
 
@@ -53,6 +55,11 @@ class Runner:
         self._signal(signal.SIGSTOP)
         return 1000 * seconds / (last - first)
 
+    def peak_megabytes(self) -> int:
+        """The most memory that any one of the job's processes has held so far."""
+        children = [child for launcher in self._launchers for child in launcher.children()]
+        return round(max(megabytes(child.pid, "VmHWM") for child in children))
+
     def close(self) -> None:
         self._signal(signal.SIGKILL)
         for launcher in self._launchers:
@@ -67,6 +74,16 @@ class Runner:
     def _signal(self, number: int) -> None:
         for launcher in self._launchers:
             signal_job(launcher, number)
+
+
+def megabytes(pid: int, field: str) -> float:
+    """A process's resident memory: `VmRSS` is what it holds now, and `VmHWM` is its peak."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) / 1024
+
+
+def median_and_range(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
 
 
 def signal_job(launcher: psutil.Process, number: int) -> None:
