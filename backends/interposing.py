@@ -21,13 +21,14 @@ _PT_LOAD, _PT_GNU_RELRO = 1, 0x6474E552
 _PF_W = 2
 _POINTER = struct.Struct("P")
 _ELF_HEADER = struct.Struct("=32xQ14xHH")  # The offset, size and number of the program headers.
-_PROGRAM_HEADER = struct.Struct("=II8xQ16xQ")  # A segment's type, flags, address and size.
+_PROGRAM_HEADER = struct.Struct("=II8xQ8xQQ")  # A segment's type, flags, address and sizes.
 
 
 class _Segment(NamedTuple):
     kind: int
     flags: int
     start: int
+    size_in_file: int
     size: int
 
 
@@ -61,7 +62,7 @@ def _segments(library: Path) -> list[_Segment]:
         offset, size, count = _ELF_HEADER.unpack(file.read(_ELF_HEADER.size))
         file.seek(offset)
         headers = [_PROGRAM_HEADER.unpack_from(file.read(size)) for _ in range(count)]
-    return [_Segment(kind, flags, link_map[0] + at, size) for kind, flags, at, size in headers]
+    return [_Segment(kind, flags, link_map[0] + at, *sizes) for kind, flags, at, *sizes in headers]
 
 
 def _slots_that_hold(address: int, segments: list[_Segment]) -> Iterator[int]:
@@ -69,7 +70,8 @@ def _slots_that_hold(address: int, segments: list[_Segment]) -> Iterator[int]:
     wanted = _POINTER.pack(address)
     for segment in segments:
         if segment.kind == _PT_LOAD and segment.flags & _PF_W:
-            data, at = ctypes.string_at(segment.start, segment.size), -1
+            # The rest is .bss, which has none of the loader's pointers. Horovod's is 150 MB.
+            data, at = ctypes.string_at(segment.start, segment.size_in_file), -1
             while (at := data.find(wanted, at + 1)) >= 0:
                 if (segment.start + at) % _POINTER.size == 0:
                     yield segment.start + at
