@@ -16,6 +16,7 @@ from neurst_like.collectives.peers import Peers
 from neurst_like.collectives.replicated import batch_norm, layers, watch
 from neurst_like.collectives.transport import Adapter
 from neurst_like.errors import ConfigError
+from neurst_like.private import patches
 
 Reduce = Callable[[list[Any]], Sequence[Any]]
 """Gives the value over all replicas of each of a list of gradients."""
@@ -270,9 +271,11 @@ def _intercept_loss_scalers() -> None:
     Behind it, a rank whose own gradient overflowed would skip the collective. It is done on the
     class because `compile` adds a scaler unasked, and the inner optimizer never learns of that.
     """
-    scaler_type = keras.optimizers.LossScaleOptimizer
-    own = scaler_type.apply
+    scalers_apply = patches.OPTIMIZER_APPLY._replace(owner=keras.optimizers.LossScaleOptimizer)
+    scalers_apply.install(_reducing_first)
 
+
+def _reducing_first(own: Callable[..., Any]) -> Callable[..., None]:
     @functools.wraps(own)
     def apply(scaler: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> None:
         if is_distributed(scaler):
@@ -280,4 +283,4 @@ def _intercept_loss_scalers() -> None:
         else:
             own(scaler, grads, trainable_variables)
 
-    scaler_type.apply = apply
+    return apply

@@ -10,7 +10,7 @@ import functools
 import traceback
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -20,6 +20,7 @@ from neurst_like.collectives import wrapping
 from neurst_like.collectives.replicated import layers, watch
 from neurst_like.compat import stock_fit
 from neurst_like.compat.keras2 import optimizers, versions
+from neurst_like.private import patches
 
 _MOST_SHAPES = 4096
 
@@ -45,10 +46,10 @@ _steps_at_broadcast: dict[Any, int] = {}  # Not weak: it is read after the scrip
 
 def watch_optimizers() -> None:
     layers.note_calls()
-    _intercept(keras.Optimizer, "apply")
+    _watch_once(patches.OPTIMIZER_APPLY)
     if (tf_keras := versions.in_use()) is not keras:
-        _intercept(tf_keras.optimizers.Optimizer, "apply_gradients")
-        _intercept(tf_keras.optimizers.legacy.Optimizer, "apply_gradients")
+        for owner in (tf_keras.optimizers.Optimizer, tf_keras.optimizers.legacy.Optimizer):
+            _watch_once(patches.Patch(owner, "apply_gradients"))
 
 
 def note_broadcast(variables: list[Any]) -> None:
@@ -99,9 +100,11 @@ def _shape(value: Any) -> tuple[int, ...] | None:
 
 
 @functools.cache
-def _intercept(owner: type, method: str) -> None:
-    own = getattr(owner, method)
+def _watch_once(patch: patches.Patch) -> None:
+    patch.install(functools.partial(_noting_updates, patch.name))
 
+
+def _noting_updates(method: str, own: Callable[..., Any]) -> Callable[..., Any]:
     @tf.autograph.experimental.do_not_convert
     @functools.wraps(own)
     def apply(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +117,7 @@ def _intercept(owner: type, method: str) -> None:
             _note_update(optimizer, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
         return own(optimizer, *args, **kwargs)
 
-    setattr(owner, method, apply)
+    return apply
 
 
 def _note_update(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:

@@ -19,12 +19,13 @@ from neurst_like.collectives.replicated import layers
 from neurst_like.compat.tf_distribute import variables
 from neurst_like.compat.tf_distribute.extended import Extended
 from neurst_like.errors import ConfigError
+from neurst_like.private import patches
 
 
 def sum_gradients_first(backend: Backend) -> None:
     layers.note_calls()
     for owner in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
-        owner.apply = _summing(owner.apply, backend)
+        patches.OPTIMIZER_APPLY._replace(owner=owner).install(lambda own: _summing(own, backend))
 
 
 def _summing(own: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
