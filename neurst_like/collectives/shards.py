@@ -14,7 +14,8 @@ from neurst_like.collectives.peers import CollectiveKind, Peers
 from neurst_like.errors import ConfigError
 
 _SAMPLED_ELEMENTS = 32
-_SEEDED_OPS = {"ShuffleDatasetV3": 2, "RandomDatasetV2": 0}  # The place of the first seed.
+# For each op that draws an order, the index of its first seed among its inputs.
+_SEEDED_OPS = {"ShuffleDatasetV3": 2, "RandomDatasetV2": 0}
 _SELECTING_OPS = ("TakeDataset", "SkipDataset")
 _ADVICE = "Seed whatever orders them, or leave shard_dataset out: fit shares out each batch itself."
 
@@ -82,8 +83,13 @@ def require_one_order(dataset: tf.data.Dataset, peers: Peers, kind: CollectiveKi
             )
 
 
+def stage_names(dataset: tf.data.Dataset) -> set[str]:
+    """The kinds of stage that went into `dataset`, such as "shuffle" and "map"."""
+    return {private.stage_of(part).name for part in private.pipeline_of(dataset)}
+
+
 def _has_free_order(dataset: tf.data.Dataset) -> bool:
-    names = {private.stage_of(part).name for part in private.pipeline_of(dataset)}
+    names = stage_names(dataset)
     is_shuffled = bool(
         names & {"shuffle", "random"} or private.ops_in(dataset) & _SEEDED_OPS.keys()
     )

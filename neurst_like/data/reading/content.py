@@ -11,7 +11,6 @@ import os
 import threading
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ import optree
 import tensorflow as tf
 
 from neurst_like.api.source import Batch, digest
+from neurst_like.cluster import processor
 from neurst_like.data.order import scramble
 
 _REMEMBERED_BATCHES = 1 << 16  # More than are ever read ahead of training.
@@ -186,7 +186,5 @@ def _file_token(path: bytes) -> bytes:
 
 @functools.cache
 def _machine() -> int:
-    """Stands for what decides how a pipeline's floats are rounded."""
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return zlib.crc32(f"{flags} {tf.__version__} {np.__version__}".encode())
+    """A hash of what decides how a pipeline's floats are rounded: the CPU and the libraries."""
+    return zlib.crc32(f"{processor.description()} {tf.__version__} {np.__version__}".encode())

@@ -78,9 +78,8 @@ class DatasetReader(Reader):
             if "_job_copy" not in vars(self._given):
                 self._given._job_copy = shards.in_one_order(self._given, backend.peers, kind)
             self._dataset = self._given._job_copy
-        names = {private.stage_of(part).name for part in private.pipeline_of(self._given)}
         is_random = any("Random" in op or "PyFunc" in op for op in private.ops_in(self._given))
-        self.has_random_length = is_random and "filter" in names
+        self.has_random_length = is_random and "filter" in shards.stage_names(self._given)
 
     def check_shards(self, backend: Backend, kind: CollectiveKind) -> None:
         shards.require_one_order(self._given, backend.peers, kind)
@@ -98,9 +97,9 @@ class DatasetReader(Reader):
     def _open(self, seed: int) -> Callable[[int], tf.data.Dataset]:
         dataset, self._decoder, self.note = deferred(self._dataset, self._batched, seed)
         self.defers = self._decoder is not None
-        names = {private.stage_of(part).name for part in private.pipeline_of(self._given)}
         moves_seeds = any("Assign" in op or "Rng" in op for op in private.ops_in(dataset))
-        self.carries_state = moves_seeds or {"shuffle", "repeat"} <= names
+        reshuffles = {"shuffle", "repeat"} <= shards.stage_names(self._given)
+        self.carries_state = moves_seeds or reshuffles
         dataset = with_own_cache_files(dataset, self._rank, self.sharded)
         if self._weigh and not self._decoder:
             dataset = dataset.map(self._weigh)
