@@ -47,8 +47,8 @@ def compared(
     if not (trainer.micro_batch_size or trainer.update_cycle):
         trainer.update_cycle = micro_batches
         observer.warn(
-            f"The config sets no micro_batch_size, so all runs here use {micro_batches} "
-            "micro-batches. Set it, or dropout and batch norm will follow the replica count."
+            "Equal bits need a fixed micro-batch, and the config sets neither micro_batch_size nor "
+            f"update_cycle. All runs here use update_cycle = {micro_batches}."
         )
     checksums = _Checksums()
     kept = trainer.callbacks
