@@ -1,4 +1,4 @@
-"""`python -m trainer` is `python -m neurst_like train`."""
+"""`python -m trainer` is `python -m neurst_like train`, which is neurst_like/cli/train.py."""
 
 import sys
 

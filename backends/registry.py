@@ -113,6 +113,7 @@ def _start(name: str | None, replicas: int | None) -> "Backend":
             f"The {name} backend needs its processes started for it here. "
             f"Use `python -m trainer --backend={name} --replicas=N`."
         )
+    # The class that `_BUILT_IN` or an entry point names, such as `Horovod` in horovod.py.
     backend: Backend = pkgutil.resolve_name(engine.adapter)(topology)
     backend.name = name
     backend.peers.require_rank_order()

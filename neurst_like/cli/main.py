@@ -32,7 +32,11 @@ _HELP = ("-h", "--help", "--helpfull", "--helpshort")
 
 
 def main(argv: Sequence[str]) -> int:
-    """Each command's module has `define(flags)` and `run(flags, arguments) -> exit status`."""
+    """Runs the command that `argv` begins with, and returns the exit status.
+
+    A command is the module of its name beside this one: `train` goes on at `run` in cli/train.py.
+    Each has `define(flags)` and `run(flags, arguments) -> exit status`.
+    """
     error_file = os.environ.pop(ERROR_FILE, None)  # A command that a script runs must not see it.
     with outliving_readers():
         try:
@@ -60,6 +64,7 @@ def _dispatch(argv: Sequence[str]) -> int:
         return 0
     if name not in COMMANDS:
         raise ConfigError(f"There is no command '{name}'.{suggest(name, COMMANDS)}\n{usage}")
+    # Only the command that was asked for is imported, such as cli/train.py, for a quick start.
     command = importlib.import_module(f"neurst_like.cli.{name}")
     values = flags.FlagValues()
     command.define(values)

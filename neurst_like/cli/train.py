@@ -75,6 +75,10 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
 
 
 def _job(values: flags.FlagValues, config: Config, folder: Path, **fields: Any) -> Job:
+    """Every worker of this job calls `train` in config/targets.py.
+
+    That is named and not imported, since it imports TensorFlow and the launcher must not.
+    """
     return options.job(
         values,
         "neurst_like.config.targets:train",

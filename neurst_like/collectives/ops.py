@@ -50,7 +50,7 @@ def all_gather(transport: Transport, tensor: tf.Tensor, rows: tf.Tensor) -> tf.T
 def reduce_scatter(transport: Transport, tensor: tf.Tensor, divisor: int) -> tf.Tensor:
     """This replica's rows of the sum. Where they don't divide, the first ranks get one more."""
     rank, size = transport.backend.rank, transport.backend.size
-    if size == 1 or not tensor.shape.num_elements():  # Unknown, or none.
+    if size == 1 or not tensor.shape.num_elements():  # Its size is unknown, or zero.
         (total,) = all_reduce(transport, [tensor], divisor)
         rows = tf.shape(tensor, tf.int64)[0]
         start, end = (r * (rows // size) + tf.minimum(rows % size, r) for r in (rank, rank + 1))

@@ -17,7 +17,8 @@ FOLDS = {"min": tf.reduce_min, "max": tf.reduce_max, "product": tf.reduce_prod}
 """What `Transport.reduce` does besides a "sum"."""
 
 _PIECE_VALUES = 1 << 22
-# A vector of unknown length is summed in chunks: (for fewer values than this, of this many).
+# A vector of unknown length is summed in chunks of a fixed one. Each pair is a bound on the
+# vector's length, and the length of the chunks for a vector below that bound.
 _CHUNKS = ((1 << 12, 1 << 10), (1 << 18, 1 << 14), (1 << 62, 1 << 17))
 
 

@@ -192,7 +192,9 @@ class _After(private.CallbackForBoth):
 
     def _share(self) -> None:
         state = same_optimizer_variables(self.model, self._peers)
-        if any(map(layers.is_local, self.model.weights)):  # Then some slots are local too.
+        # A weight that each rank keeps for itself has slots of its own too, so only the optimizer's
+        # scalars are shared.
+        if any(map(layers.is_local, self.model.weights)):
             state = [variable for variable in state if not variable.shape]
         differing = _differing([*self._shared_weights(), *state], self._peers)
         watch.forget(differing)

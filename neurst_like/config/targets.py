@@ -19,6 +19,7 @@ from neurst_like.training.trainer import Trainer
 
 
 def configured_trainer(backend: Backend, config: gin_files.Config) -> Trainer:
+    """Has gin build the `Trainer` that `config` describes, with its task and its optimizer."""
     require_same_on_all_ranks(backend, config.comparable())
     # The user's modules may shuffle or split data as they are imported and called.
     seed = config.value("Trainer.seed", 0)
@@ -31,6 +32,7 @@ def configured_trainer(backend: Backend, config: gin_files.Config) -> Trainer:
 def train(
     backend: Backend, observer: Observer, files: list[str], params: list[str], model_dir: str
 ) -> dict[str, Any]:
+    """The `train` command in one worker. It returns the content of result.json."""
     config = gin_files.read(files, params)
     with (
         announced(observer, "loading the config and the data that it names"),

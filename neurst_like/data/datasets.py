@@ -83,7 +83,8 @@ def as_data(data: Any, split: str, model: keras.Model) -> Data:
                 f"The {split} data can't come from a DataService, which may drop examples. "
                 "Give the dataset itself."
             )
-        data = data.dataset  # For a look at an example. Training takes what is `served`.
+        # Only to see what an example looks like. Training reads the service, through `served`.
+        data = data.dataset
     if inspect.isgenerator(data) and split != "train":
         raise ConfigError(
             f"The {split} data is a generator, which can be read only once. Give a "

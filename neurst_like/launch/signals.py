@@ -80,7 +80,7 @@ def ignoring_hangups() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def _handled(numbers: Iterable[int], handler: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+        if threading.current_thread() is threading.main_thread():  # Only it may set a handler.
             for number in numbers:
                 stack.callback(signal.signal, number, signal.signal(number, handler))
         yield

@@ -39,6 +39,9 @@ _RESCUE_SECONDS = 120.0
 def launch(job: Job, observer: Observer) -> list[Any]:
     """Runs `job`, and returns the result of each worker that this process started.
 
+    `LocalProcesses.start` makes the workers. Each runs `main` in worker.py, which calls the job's
+    target; the rest of this module only watches them.
+
     In a cluster, every process that the scheduler started calls it. Rank 0's events go to the
     `observer` of the process that started rank 0.
     """
@@ -54,7 +57,7 @@ def launch(job: Job, observer: Observer) -> list[Any]:
             return run(cached, observer, stops, fork_server)
         finally:
             fork_server.release()
-            # Native code writes past a worker's own masking. Only the chief's host keeps logs.
+            # A worker masks secrets in what Python prints, but not in what native code does.
             for log in job.log_dir.glob("rank-*.log") if job.cluster.is_chief else ():
                 with contextlib.suppress(OSError):
                     redact_file(log)

@@ -21,6 +21,7 @@ from neurst_like.redaction import redact_stream, remember
 
 
 def main(request: dict[str, Any], descriptor: int, *terminal: int) -> NoReturn:
+    """`request` is what `Worker`, in local/processes.py, made of the `Job`."""
     remember([secret.from_variable()])  # A script may print its environment.
     for stream in (sys.stdout, sys.stderr):
         redact_stream(stream)
@@ -34,7 +35,8 @@ def main(request: dict[str, Any], descriptor: int, *terminal: int) -> NoReturn:
     try:
         with contextlib.suppress(OSError):
             print(f"Process {os.getpid()} started at {time.strftime('%F %T')}.")
-        # Before any of the user's code, which may run an op and so start TensorFlow without us.
+        # Starts the engine that --backend named. That must precede the user's code, whose first op
+        # would start TensorFlow without our settings.
         backend = registry.get_backend()
         observer.collective_counter = backend.collective_counter
         observer.handle_signals()
@@ -44,6 +46,7 @@ def main(request: dict[str, Any], descriptor: int, *terminal: int) -> NoReturn:
             observer.warn(warning)
         if backend.is_chief:
             sys.stdout = ChiefStdout(sys.stdout, observer)
+        # The job's own work. For the `train` command, that is `train` in config/targets.py.
         result = pkgutil.resolve_name(request["target"])(backend, observer, **request["arguments"])
         observer.send("done", result=result)
         backend.barrier()  # A rank that left first would look to the others like a crash.
@@ -55,7 +58,7 @@ def main(request: dict[str, Any], descriptor: int, *terminal: int) -> NoReturn:
 
 
 def _note_chiefs_launcher(launched_at: float, observer: WorkerObserver) -> None:
-    # Not at the top: the fork server imports TensorFlow in a way of its own.
+    # Not at the top: these import TensorFlow, which `fork_server.serve` must be the first to do.
     from neurst_like.training.progress.goodput import Goodput
     from neurst_like.training.recovery.rescue import Rescue
 
@@ -86,5 +89,6 @@ def _described(error: BaseException) -> str:
 
 
 if __name__ == "__main__":
+    # This process is the fork server. `serve` returns only in the workers that it forks.
     request, descriptors = fork_server.serve(int(sys.argv[1]))
     main(request, *descriptors)

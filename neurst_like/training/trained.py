@@ -50,7 +50,7 @@ def opened(
             data = split_data(task, "train", learner.model)
             learner.build(next(one_pass(data, 8)), "train", observer)
         if chosen.lora and chosen.warm_start and file.suffix != ".keras":
-            # It may have given the frozen base.
+            # The file has only what LoRA trained. The frozen base came from the warm start.
             load = functools.partial(chosen.warm_start.load, learner.model, observer)
             storage.load_on_chief(learner.model.weights, backend, load)
         load = functools.partial(weights.load_all, learner.model, file, observer)

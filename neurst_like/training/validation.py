@@ -39,7 +39,8 @@ class Validation:
         if self.data is None:
             return
         self._rows = rows(self.data)
-        # A loss that Keras reduces, such as a sum, follows the size of the batch that it is of.
+        # A loss that Keras reduces, such as a sum, depends on the size of the batch. So it is
+        # scored on batches of the global size, as in training.
         by_keras = isinstance(task, ModelTask) and task.objective(learner.model) is not task
         batch_rows, examples = rows(self.data, whole=by_keras), None
         if isinstance(self.data, Source):

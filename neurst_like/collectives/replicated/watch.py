@@ -153,7 +153,9 @@ def forget(variables: Iterable[Any]) -> None:
 
 def updated_while_joined(group: Group) -> list[Watch]:
     """A collective, as `join` ends: the watches whose weights some ranks have fallen behind in."""
-    watches: dict[tuple[str, int], Watch] = {}  # By their shapes, and how many newer have those.
+    # A key must name the same watch on every rank: it is the shapes of the watch's weights, and the
+    # number of newer watches that have those shapes.
+    watches: dict[tuple[str, int], Watch] = {}
     for watch in reversed(_alive()):
         if watch.record.ranks == group.ranks:
             shapes = str([tuple(variable.shape) for variable in watch.trained])

@@ -137,7 +137,8 @@ class Communicator:
                 raise errors.MismatchError(peers.described(rows))
             count, index = divmod(int(number), len(_REDUCTIONS))
             op, dtype = _REDUCTIONS[index]
-            if (count - 1) * dtype.size > self._room:  # Or else the roll call carried the zeros.
+            # A smaller tensor travelled inside the roll call, which has had our zeros already.
+            if (count - 1) * dtype.size > self._room:
                 self._transport.reduce(tf.zeros([count - 1], dtype), op)
             served += 1
 

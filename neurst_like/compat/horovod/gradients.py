@@ -42,7 +42,9 @@ class _Gradients:
         require_positive(False, gradient_predivide_factor=factor)
         if factor != 1 and op != Average:
             raise ConfigError("gradient_predivide_factor needs op=hvd.Average.")
-        if not isinstance(groups, list):  # It asks for fusion, and dense gradients always are.
+        # A number of groups asks Horovod to fuse the gradients. We always fuse dense ones, so the
+        # number is only checked.
+        if not isinstance(groups, list):
             require_positive(True, groups=groups)
         self._reduction = Reduction(
             op,

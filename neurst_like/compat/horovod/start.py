@@ -37,7 +37,8 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     batch_norm.synchronize()
     session.begin(backend)
     sets.begin(backend)
-    for given in () if isinstance(process_sets, str) else process_sets or ():  # Or "dynamic".
+    # `process_sets` is a list, None, or the word "dynamic".
+    for given in () if isinstance(process_sets, str) else process_sets or ():
         if not sets.find(given.ranks):
             sets.add_process_set(given)
 

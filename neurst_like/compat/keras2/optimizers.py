@@ -89,7 +89,8 @@ class _Aggregation:
         private.build_tf_keras_optimizer(optimizer, [variable for _, variable in pairs])
         skips = kwargs.pop("skip_gradients_aggregation", False)
         if kwargs.pop("experimental_aggregate_gradients", True) and not skips:
-            pairs = self(pairs)  # Or else a loss scaler has called it.
+            # A loss scaler reduces the gradients itself, and then turns aggregation off here.
+            pairs = self(pairs)
 
         def update() -> None:
             own(pairs, *args, experimental_aggregate_gradients=False, **kwargs)

@@ -114,7 +114,8 @@ def _wrapper_of(model: keras.Model, backend: Backend) -> _ScriptModel:
     """It is kept with the model, since it holds the traced step."""
     if _WRAPPER not in vars(model):
         wrapper = _ScriptModel(model, backend)
-        vars(model)[_WRAPPER] = lambda: wrapper  # Keras would save a model that it could see.
+        # Behind a function, or Keras would take the wrapper for a layer of the model, and save it.
+        vars(model)[_WRAPPER] = lambda: wrapper
     return vars(model)[_WRAPPER]()
 
 

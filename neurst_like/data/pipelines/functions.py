@@ -1,4 +1,4 @@
-"""Parts a map's function into its random draws, and the work that follows from them.
+"""Splits a map's function into its random draws, and the work that follows from them.
 
 What a random op gives depends on how often it has been called, so every process must call it for
 every example. That is cheap. The rest of the function then gives the same result on whichever
@@ -31,7 +31,7 @@ _WITHOUT_MEMORY = {
 _CALLS = {"Case", "If", "StatefulPartitionedCall", "While"}
 
 
-class Parted(NamedTuple):
+class SplitMap(NamedTuple):
     """Both parts take and give flat lists of tensors.
 
     Attributes:
@@ -43,7 +43,7 @@ class Parted(NamedTuple):
     finish: Transform
 
 
-def parted(function: Any) -> Parted | str:
+def split_draws(function: Any) -> SplitMap | str:
     """Parts a traced function, or names a stateful op that can't do without the example."""
     graph, count = function.graph, len(function.inputs) - len(function.captured_inputs)
     arguments = [tensor.name for tensor in function.inputs[:count]]
@@ -57,7 +57,7 @@ def parted(function: Any) -> Parted | str:
     used = needed_ops(function.outputs, ())
     changing = [op for op in used if op in stateful or written & _resources(op)]
     if not changing:
-        return Parted(None, lambda tensors: list(function(*tensors)))
+        return SplitMap(None, lambda tensors: list(function(*tensors)))
     state = {name for op in changing for name in _resources(op)}
     early = [op for op in graph.get_operations() if op in changing or state & _resources(op)]
     for op in early:
@@ -78,7 +78,7 @@ def parted(function: Any) -> Parted | str:
         given = dict(zip([*arguments, *names], tensors, strict=True))
         return copy_ops(late, library, captured | given, results)
 
-    return Parted(draw, finish)
+    return SplitMap(draw, finish)
 
 
 def _resources(op: tf.Operation) -> set[str]:

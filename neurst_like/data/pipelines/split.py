@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from neurst_like import private
-from neurst_like.data.pipelines.functions import Transform, parted
+from neurst_like.data.pipelines.functions import Transform, split_draws
 
 MAP_AFTER_BATCH = "a map works on whole batches. Put it before batch(), if it can go there"
 
@@ -96,12 +96,14 @@ def _after_map(dataset: tf.data.Dataset, stage: private.Stage, inner: Split) -> 
         return kept(MAP_AFTER_BATCH)
     if not is_fixed:
         return kept("a map's input has no fixed shape. Give it file names or encoded records")
-    if isinstance(parts := parted(stage.function), str):
+    if isinstance(parts := split_draws(stage.function), str):
         return kept(_stateful(parts))
     encoded, width = inner.encoded, _width(inner)
     if draw := parts.draw:
         encoded = encoded.map(lambda *example: (*tf.nest.flatten(example), *draw()))
-    else:  # A stand-in: tf.data fuses a shuffle with a repeat right after it, into another order.
+    else:
+        # This stage does nothing but stand where the map stood. Without it a shuffle might come
+        # right before a repeat, and tf.data would fuse the two, which changes the order.
         encoded = tf.data.Dataset.zip((encoded,))
 
     def decode(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

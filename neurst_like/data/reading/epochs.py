@@ -51,8 +51,9 @@ class Epochs:
         self._pass: Iterator[Batch] | None = None
         self._epoch: Generator[Batch, None, None] | None = None
         self._peeked: list[Batch] | None = None
-        self._seeds: list[int] = []  # Of each epoch that has begun.
-        self._passes: dict[int, str] = {}  # Each epoch that began a pass: its first batch's digest.
+        self._seeds: list[int] = []  # The seed of each epoch that has begun.
+        # For each epoch that began a new pass, the digest of its first batch.
+        self._passes: dict[int, str] = {}
         self.content = Content() if resumable else None
 
     @classmethod

@@ -44,7 +44,8 @@ class KerasReader(Reader):
         require_densifiable((x, y, sample_weight), model)
         x, y, sample_weight = self._preprocessing.of_arrays(x, y, sample_weight)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`shuffle=True` was passed")  # It is the default.
+            # Keras warns that it can't shuffle a dataset, even if the user left `shuffle` alone.
+            warnings.filterwarnings("ignore", "`shuffle=True` was passed")
             self._adapter = private.data_adapter(x, y=y, sample_weight=sample_weight, **arguments)
         self._model, self._rows, self._arguments = model, rows, arguments
         self.are_arrays = not private.yields_batches(x)

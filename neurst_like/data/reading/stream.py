@@ -37,12 +37,12 @@ def window_rows(examples: Batch) -> int:
 class _Window(NamedTuple):
     """Examples of one shape that were shuffled together."""
 
-    start: int  # The position of the first in the endless stream of epochs.
-    numbers: np.ndarray  # The place of each in its pass, before the shuffle.
+    start: int  # The first example's position in the endless stream of epochs.
+    numbers: np.ndarray  # Each example's index in its pass, before the shuffle.
     examples: Batch
     epoch: int
     epoch_start: int  # The position of that epoch's first example.
-    batches_read: int  # Of its pass, when the window was full.
+    batches_read: int  # The batches of the pass that had been read when the window was full.
 
     @property
     def stop(self) -> int:
@@ -91,7 +91,8 @@ class StreamBatches(FixedBatches):
         self._place = {"epoch": 0, "epoch_start": 0}  # Where reading begins.
         self._windows: Iterator[_Window] | None = None
         self._held: list[_Window] = []
-        self._recent: collections.deque[_Window] = collections.deque()  # Without their examples.
+        # The latest windows with their examples dropped, to tell which ones a step had.
+        self._recent: collections.deque[_Window] = collections.deque()
 
     def __len__(self) -> int:
         return self._length

@@ -54,7 +54,8 @@ class ForkServer:
     ) -> int:
         """Starts a worker and returns its process id. `poll` may raise to end the wait.
 
-        The worker's output goes to the first of the `descriptors`, and it is handed the others.
+        The new process returns from `serve`, below, and goes on in `main` of launch/worker.py. Its
+        output goes to the first of the `descriptors`, and it is handed the others.
         """
         process = self.start()
         environment = self._environment() | request["environment"]

@@ -41,7 +41,7 @@ class Request:
             threads_per_op=self.threads_per_op,
         )
         engine = registry.describe(self.backend)
-        if engine.max_replicas is not None:  # Only then, since the driver need not have the engine.
+        if engine.max_replicas is not None:  # Others may be installed on the nodes alone.
             registry.usable(self.backend, self.replicas)
         if self.min_replicas and self.min_replicas > self.replicas:
             raise ConfigError(

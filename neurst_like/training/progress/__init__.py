@@ -1,1 +1,1 @@
-"""What a run shows of itself: a slow start, summaries, timings and profiler traces."""
+"""What a run shows of itself: summaries, timings and profiler traces."""

@@ -26,7 +26,8 @@ class Goodput:
         return {"began": self.began, "seconds": self._earlier_seconds + speed.steady_seconds}
 
     def restore(self, state: Mapping[str, float] | None) -> None:
-        if state and state["began"] == self.began:  # Or else an earlier command took those steps.
+        # Only a restart within this command counts. An earlier command's steps had their own time.
+        if state and state["began"] == self.began:
             self._earlier_seconds = state["seconds"]
 
     def share(self, speed: Speed) -> float:

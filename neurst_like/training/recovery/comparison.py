@@ -34,14 +34,15 @@ class Comparison:
         self._steps_per_call = steps_per_call
         self._every_call = every_call
         weights = [v for name, v in variables.named.items() if name.startswith(MODEL)]
-        # Such as the learning rate, a difference in which shows in the weights a step later.
+        # Scalars count too, such as the learning rate, which shows in the weights only a step
+        # later.
         scalars = [v for v in variables.named.values() if not v.shape]
         self._weight_count = len(weights)
         self._checksums = tf.function(lambda: checksums(weights + scalars), autograph=False)
         self._trusted: np.ndarray | None = None
         self._due = 0
         self._interval = 1
-        self._last: tuple[int, float] | None = None  # The step and the time.
+        self._last: tuple[int, float] | None = None  # The last comparison's step and time.
 
     def make_due(self) -> None:
         """Every rank calls it at the same step."""
