@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BACKEND ?= horovod
 VENV ?= .venv
+WORKERS ?= 3
 BIN = $(VENV)/bin
 
 .PHONY: setup train test test-cluster test-gpu lint bench
@@ -17,7 +18,7 @@ train: setup
 	$(BIN)/python -m trainer --backend=$(BACKEND) --gin_file=configs/digits.gin --replicas=2
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup
+	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup
 
 test-cluster: setup
 	$(BIN)/python -m pytest -m cluster $(TESTS)

@@ -1,8 +1,25 @@
-"""A pytest plugin that leaves out tests of a whole command, of each backend, or of KerasHub."""
+"""A pytest plugin for a second Python and Keras: it keeps the quick tests that either may break.
+
+Those of a whole command or of each backend are left out, since `parity` runs there instead.
+"""
+
+# What needs KerasHub, and the costly tests that hardly touch Keras.
+_LEFT_OUT = (
+    "tests/tasks/pretrained",
+    "tests/tasks/images/test_serving.py",
+    "tests/backends/builds",
+    "tests/data/test_service.py",
+    "tests/launch/pools",
+    "tests/readers/audio",
+    "tests/readers/images",
+    "tests/readers/tables",
+    "tests/remote",
+    "tests/tracking",
+)
 
 
 def pytest_ignore_collect(collection_path):
-    return collection_path.match("tasks/pretrained") or None
+    return any(map(collection_path.match, _LEFT_OUT)) or None
 
 
 def pytest_collection_modifyitems(config, items):
