@@ -67,8 +67,7 @@ with backend.scope():
     vae = VAE()
     vae.compile(keras.optimizers.Adam(0.003))
 
-# The noise follows the micro-batch, so with their size fixed it is the same on any replica count.
-model = neurst_like.GradAccumModel(vae, micro_batch_size=16)
+model = neurst_like.GradAccumModel(vae)
 model.fit(train, batch_size=64, epochs=args.epochs, verbose=2)
 scores = model.evaluate(held_out, return_dict=True, verbose=0)
 

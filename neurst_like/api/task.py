@@ -11,15 +11,15 @@ from neurst_like.errors import ConfigError
 
 
 class Objective(abc.ABC):
-    """Scores one micro-batch. Its methods are traced into the compiled step."""
+    """Scores a batch. Its methods are traced as if on the global batch, however that is cut."""
 
     def prepare(
         self, batch: Any, seed: keras.random.SeedGenerator, training: bool
     ) -> tuple[Any, Any, tf.Tensor | None]:
-        """Turns a micro-batch, as the data gives it, into `(x, y, weight or None)`.
+        """Turns a batch, as the data gives it, into `(x, y, weight or None)`.
 
         Augment or mask here. Draw from `seed` or from Keras's random layers: both then depend
-        only on the run's seed, the step and the micro-batch's index.
+        only on the run's seed, the step and the example's place in the batch.
         """
         return keras.utils.unpack_x_y_sample_weight(batch)
 
@@ -27,19 +27,19 @@ class Objective(abc.ABC):
     def loss(
         self, y: Any, prediction: Any, weight: tf.Tensor | None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the weighted loss *summed* over the micro-batch, and its total weight.
+        """Returns the weighted loss *summed* over the batch, and its total weight.
 
-        The step divides the one by the other, once both are summed over the global batch.
+        The step divides the one by the other.
         """
 
     def metrics(self) -> Sequence[keras.Metric]:
-        """The metrics to report. Their state must add up over batches, as Keras's own does."""
+        """The metrics to report."""
         return ()
 
     def update_metrics(
         self, metrics: Sequence[keras.Metric], y: Any, prediction: Any, weight: tf.Tensor | None
     ) -> None:
-        """Shows a micro-batch to what `metrics` returned."""
+        """Shows a batch to what `metrics` returned."""
         for metric in metrics:
             metric.update_state(y, prediction, sample_weight=weight)
 

@@ -8,10 +8,8 @@ key, or every earlier checkpoint would be refused.
 import contextlib
 import inspect
 import os
-import platform
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -21,6 +19,7 @@ from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.checkpoints.configs import config_of, flat, name_of
 from neurst_like.checkpoints.state import Optimizers, by_name
+from neurst_like.cluster import processor
 from neurst_like.errors import ConfigError
 from neurst_like.step.sharding.shards import whole_shape
 
@@ -51,7 +50,6 @@ _PHRASES = {
     rf"{GRAPHS}.*/train_step": "hash of what the model's train_step computes",
 }
 _SAMPLED_STEPS = (0, 1, 10, 100, 1000, 10_000, 100_000, 1_000_000)
-_VECTOR_UNITS = ("avx", "fma", "amx", "f16c", "asimd", "sve", "bf16", "i8mm")
 
 
 def of_model(model: keras.Model) -> dict[str, Any]:
@@ -134,7 +132,7 @@ def conditions(uses_xla: bool) -> dict[str, Any]:
     ]
     threads = tf.config.threading.get_intra_op_parallelism_threads()
     return {
-        "hardware": gpus[0] if gpus else _processor(),
+        "hardware": gpus[0] if gpus else processor.description(),
         "tensorflow": tf.__version__,
         "keras": keras.__version__,
         "threads_per_op": threads or len(os.sched_getaffinity(0)),
@@ -232,13 +230,3 @@ def _brief(value: Any) -> str:
     """Shortens a SHA-256."""
     text = str(value)
     return f"{text[:12]}..." if len(text) == 64 and text.isalnum() else text
-
-
-def _processor() -> str:
-    """The maker and the vector instructions, which are what picks TensorFlow's kernels."""
-    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    flags = fields.get("flags", fields.get("Features", "")).split()
-    units = sorted(flag for flag in flags if flag.startswith(_VECTOR_UNITS))
-    maker = fields.get("vendor_id", fields.get("CPU implementer", ""))
-    return " ".join([platform.machine(), maker, *units])

@@ -309,10 +309,10 @@ class CheckpointManager:
         for change in changes:
             self._observer.warn(f"The result will differ from an unbroken run's: {change}.")
         self._observer.notice(f"Resuming from step {found.step}.")
-        if found.version == 1:
+        if found.version < 3:
             self._observer.notice(
-                "The checkpoint is of format 1, whose release rounded some optimizers' updates "
-                "differently."
+                "An earlier release wrote the checkpoint. This one draws other random numbers, "
+                "rounds differently, and gives batch norm and the loss the whole batch by default."
             )
         graphs = {key for key in found.facts["identity"] if key.startswith(identity.GRAPHS)}
         if graphs - self._facts.identity.keys():

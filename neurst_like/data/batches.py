@@ -10,7 +10,7 @@ import optree
 
 from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch, Source
-from neurst_like.data.cut import Cut
+from neurst_like.data.cut import Cut, Cutting
 from neurst_like.data.order import stream_indices
 
 REHEARSED_ROWS = 8
@@ -45,6 +45,10 @@ class Batches(abc.ABC):
     @abc.abstractmethod
     def first_examples(self) -> Batch:
         """Up to `REHEARSED_ROWS` distinct examples, which the size of a batch does not change."""
+
+    @abc.abstractmethod
+    def cutting(self, replicas: int) -> Cutting:
+        """What holds for every step."""
 
     @abc.abstractmethod
     def examples(self, first_step: int, end_step: int) -> int:
@@ -82,6 +86,12 @@ class RandomAccess(Protocol):
     def read(self, step: int, indices: Sequence[int]) -> list[Batch]:
         """Those micro-batches of `step`, which counts from 0. Steps are asked for in order."""
 
+    def starts(self, step: int) -> Sequence[int]:
+        """Where each micro-batch of `step` starts in its batch, and where the last one ends."""
+
+    def cutting(self, replicas: int) -> Cutting:
+        """What holds for every step."""
+
 
 class FixedBatches(Batches):
     """Every step takes the next `sum(cut.sizes)` examples, across the ends of epochs."""
@@ -89,12 +99,18 @@ class FixedBatches(Batches):
     def __init__(self, cut: Cut) -> None:
         self.count = len(cut.sizes)
         self.varying_axes = () if len(set(cut.sizes)) == 1 else (0,)
-        self._starts = cut.starts
+        self._cut, self._starts = cut, cut.starts
         self._rows = cut.starts[-1]
 
     @abc.abstractmethod
     def __len__(self) -> int:
         """The number of examples in an epoch."""
+
+    def starts(self, step: int) -> Sequence[int]:
+        return self._starts
+
+    def cutting(self, replicas: int) -> Cutting:
+        return self._cut.cutting(replicas)
 
     def examples(self, first_step: int, end_step: int) -> int:
         return (end_step - first_step) * self._rows
@@ -117,10 +133,17 @@ class SourceBatches(FixedBatches):
         return len(self._source)
 
     def read(self, step: int, indices: Sequence[int]) -> list[Batch]:
-        return [self._read(step * self._rows, index) for index in indices]
+        lengths, position = self._source.lengths, step * self._rows
+        if lengths is None or self.count == 1:
+            return [self._source.read(self._examples(position, index)) for index in indices]
+        # Each is read beside the batch's longest example, so that all are padded as the batch is.
+        batch = stream_indices(position, position + self._rows, len(self), self._seed)
+        longest = batch[lengths[batch].argmax()]
+        rows = (np.append(self._examples(position, index), longest) for index in indices)
+        return [take(self._source.read(each), slice(-1)) for each in rows]
 
     def sample(self) -> Batch:
-        return self._read(0, 0)
+        return self._source.read(self._examples(0, 0))
 
     def first_examples(self) -> Batch:
         return first_examples(self._source, self._seed)
@@ -132,9 +155,9 @@ class SourceBatches(FixedBatches):
     def identity(self) -> dict[str, str | int]:
         return {"number of examples": len(self), "training data": self._source.fingerprint()}
 
-    def _read(self, position: int, index: int) -> Batch:
+    def _examples(self, position: int, index: int) -> np.ndarray:
         start, stop = (position + edge for edge in self._starts[index : index + 2])
-        return self._source.read(stream_indices(start, stop, len(self), self._seed))
+        return stream_indices(start, stop, len(self), self._seed)
 
 
 def first_examples(source: Source, seed: int) -> Batch:
@@ -164,6 +187,17 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     return optree.tree_map(lambda *arrays: np.concatenate(arrays), *batches)
+
+
+def padded_together(batches: Sequence[Batch]) -> Batch:
+    """One batch of them all. Where their second axes differ, the shorter get zeros."""
+
+    def joined(*arrays: np.ndarray) -> np.ndarray:
+        shape = np.max([array.shape[1:] for array in arrays], 0).astype(int)
+        widths = [[(0, 0), *((0, n) for n in shape - array.shape[1:])] for array in arrays]
+        return np.concatenate(list(map(np.pad, arrays, widths)))
+
+    return optree.tree_map(joined, *batches)
 
 
 def regrouped(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:

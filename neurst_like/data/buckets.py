@@ -9,6 +9,7 @@ import optree
 
 from neurst_like.api.source import Batch, Source
 from neurst_like.data.batches import Batches, first_examples
+from neurst_like.data.cut import Cutting
 from neurst_like.data.order import shuffled
 from neurst_like.errors import ConfigError
 
@@ -77,6 +78,14 @@ class TokenBatches(Batches):
 
     def read(self, step: int, indices: Sequence[int]) -> list[Batch]:
         return [self._read(step * self.count + index) for index in indices]
+
+    def starts(self, step: int) -> Sequence[int]:
+        numbers = range(step * self.count, (step + 1) * self.count)
+        return np.cumsum([0, *(self._members_of(number)[1][0] for number in numbers)]).tolist()
+
+    def cutting(self, replicas: int) -> Cutting:
+        most = self.count * int(self._tokens // self._lengths[0])
+        return Cutting(most, self.count, None, self.count == 1, self.count > replicas)
 
     def sample(self) -> Batch:
         return self._read(0)

@@ -2,11 +2,29 @@
 
 import dataclasses
 import itertools
-from typing import Self
+from typing import NamedTuple, Self
 
 from neurst_like.errors import ConfigError
 
 MAX_GLOBAL_BATCH_SIZE = 1 << 24  # Beyond this, float32 can't count the examples of a step.
+
+
+class Cutting(NamedTuple):
+    """What holds for the cuts of all the batches that one traced step is to take.
+
+    Attributes:
+        rows: The examples in the largest batch.
+        count: The number of micro-batches, if that is fixed.
+        size: The examples in each micro-batch but the last, if that is fixed.
+        is_whole: Whether every batch is one micro-batch.
+        accumulates: Whether a replica may have more than one.
+    """
+
+    rows: int
+    count: int | None
+    size: int | None
+    is_whole: bool
+    accumulates: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +69,10 @@ class Cut:
     def starts(self) -> list[int]:
         """Where each micro-batch starts in the global batch, and where the last one ends."""
         return [0, *itertools.accumulate(self.sizes)]
+
+    def cutting(self, replicas: int) -> Cutting:
+        count, size = len(self.sizes), self.sizes[0] if len(set(self.sizes)) == 1 else None
+        return Cutting(sum(self.sizes), count, size, count == 1, count > replicas)
 
 
 def require_batch_size(rows: object) -> None:

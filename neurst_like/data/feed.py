@@ -1,5 +1,6 @@
 """Carries micro-batches into the compiled step, several steps' worth at a time."""
 
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -11,17 +12,20 @@ import tensorflow as tf
 
 from neurst_like.api.backend import Backend
 from neurst_like.api.source import Batch
-from neurst_like.data.batches import RandomAccess, Shapes
-from neurst_like.data.cut import share
-from neurst_like.data.order import micro_batch_keys
+from neurst_like.data.batches import RandomAccess, Shapes, padded_together
+from neurst_like.data.cut import Cutting, share
+from neurst_like.data.order import step_keys
 from neurst_like.errors import ConfigError
 
 _BLOCK_BYTES = 8 << 20
 _BLOCK_STEPS = 128
 _BLOCK_SECONDS = 0.1
 
-Numbered = list[tuple[int, Batch]]
-"""One replica's micro-batches of one step, each with its number among all the step's."""
+START_SPEC = tf.TensorSpec([], tf.int32)
+"""That of a micro-batch's start: the number of examples before it in the global batch."""
+
+Placed = list[tuple[int, Batch]]
+"""One replica's micro-batches of one step, each with its start."""
 
 
 class Block(NamedTuple):
@@ -30,8 +34,10 @@ class Block(NamedTuple):
     values: tuple[tf.Tensor, ...]  # For each array of a batch, every micro-batch's, end to end.
     offsets: tf.Tensor  # [micro-batches + 1, arrays]: where each starts in `values`.
     shapes: tf.Tensor  # [micro-batches, arrays, 2]: the lengths of the first two axes.
-    keys: tf.Tensor  # [micro-batches, 2]: the seed of each.
+    starts: tf.Tensor  # [micro-batches]: the examples before each in its global batch.
     bounds: tf.Tensor  # [steps + 1]: the first micro-batch of each step.
+    keys: tf.Tensor  # [steps, 2]: the seed of each.
+    rows: tf.Tensor  # [steps]: the examples in each global batch.
 
 
 class BatchSpec:
@@ -97,13 +103,15 @@ class BatchSpec:
             tuple(tf.TensorSpec([None], spec.dtype) for spec in self.leaves),
             tf.TensorSpec([None, count], tf.int64),
             tf.TensorSpec([None, count, 2], tf.int64),
-            tf.TensorSpec([None, 2], tf.int64),
+            tf.TensorSpec([None], tf.int32),
             tf.TensorSpec([None], tf.int64),
+            tf.TensorSpec([None, 2], tf.int64),
+            tf.TensorSpec([None], tf.int32),
         )
 
-    def pack(self, steps: Sequence[Sequence[Batch]], keys: np.ndarray) -> Block:
-        """Packs the micro-batches of each step, with a row of `keys` for each."""
-        rows = [self._arrays(batch) for step in steps for batch in step]
+    def pack(self, steps: Sequence[Placed], keys: np.ndarray, totals: Sequence[int]) -> Block:
+        """Packs the micro-batches of each step, with the step's key and its number of examples."""
+        rows = [self._arrays(batch) for step in steps for _, batch in step]
         count = len(self.leaves)
         values = tuple(
             _tensor(np.concatenate([row[i].ravel() for row in rows]) if rows else [], spec)
@@ -115,9 +123,19 @@ class BatchSpec:
             values,
             tf.constant(sizes.cumsum(axis=0)),
             tf.constant(shapes.reshape(-1, count, 2)),
-            tf.constant(keys.reshape(-1, 2)),
+            tf.constant(np.array([start for step in steps for start, _ in step], np.int32)),
             tf.constant(np.cumsum([0, *map(len, steps)], dtype=np.int64)),
+            tf.constant(keys.reshape(-1, 2)),
+            tf.constant(np.array(totals, np.int32)),
         )
+
+    def joined(self, block: Block) -> Block:
+        """Eagerly: `block`, with the micro-batches of each step as one."""
+        steps = []
+        for first, end in itertools.pairwise(block.bounds.numpy()):
+            parts = [self.unpack(block, tf.constant(index)) for index in range(first, end)]
+            steps.append([(0, padded_together([self.nest([a.numpy() for a in p]) for p in parts]))])
+        return self.pack(steps, block.keys.numpy(), block.rows.numpy())
 
     def unpack(self, block: Block, index: tf.Tensor) -> list[tf.Tensor]:
         """In a graph: the arrays of one micro-batch of `block`."""
@@ -160,27 +178,29 @@ class InputChunk(NamedTuple):
 
     Attributes:
         spec: What its micro-batches fit.
-        micro_batches: How many there are in a step, over all replicas, if that is fixed.
+        cutting: How its batches are cut into those.
     """
 
     first: int
     end: int
     blocks: list[Block]
     spec: BatchSpec
-    micro_batches: int | None
+    cutting: Cutting
 
     @classmethod
     def packed(
-        cls, first: int, steps: list[list[Numbered]], spec: BatchSpec, count: int | None, seed: int
+        cls,
+        first: int,
+        steps: list[list[Placed]],
+        totals: list[int],
+        spec: BatchSpec,
+        cutting: Cutting,
+        seed: int,
     ) -> Self:
         """`steps` has, for each step, the micro-batches of each replica in this process."""
-        blocks = []
-        for own in zip(*steps, strict=True):
-            at = np.repeat(first + np.arange(len(own)), [len(step) for step in own])
-            numbers = np.array([number for step in own for number, _ in step], np.int64)
-            batches = [[batch for _, batch in step] for step in own]
-            blocks.append(spec.pack(batches, micro_batch_keys(seed, at, numbers)))
-        return cls(first, first + len(steps), blocks, spec, count)
+        keys = step_keys(seed, first + np.arange(len(steps)))
+        blocks = [spec.pack(own, keys, totals) for own in zip(*steps, strict=True)]
+        return cls(first, first + len(steps), blocks, spec, cutting)
 
 
 def input_chunks(
@@ -188,20 +208,26 @@ def input_chunks(
 ) -> Iterator[InputChunk]:
     """Reads this process's share of `steps`, in chunks bounded by bytes, steps and time."""
     shares = [share(batches.count, backend.size, replica) for replica in backend.local_replicas]
-    read: list[list[Numbered]] = []
+    read: list[list[Placed]] = []
+    cutting = batches.cutting(backend.size)
     first, most, deadline = steps.start, 0, 0.0
 
     def flushed() -> Iterator[InputChunk]:
         nonlocal first, read
         if read:
-            chunk, read = InputChunk.packed(first, read, spec, batches.count, seed), []
+            totals = [batches.starts(first + index)[-1] for index in range(len(read))]
+            chunk, read = InputChunk.packed(first, read, totals, spec, cutting, seed), []
             first = chunk.end
             yield chunk
 
     for step in steps:
         started = time.monotonic()
         try:
-            dealt = [list(zip(own, batches.read(step, own), strict=True)) for own in shares]
+            starts = batches.starts(step)
+            dealt = [
+                list(zip(starts[own.start : own.stop], batches.read(step, own), strict=True))
+                for own in shares
+            ]
         except Exception:
             yield from flushed()  # The steps before a bad example are still good.
             raise

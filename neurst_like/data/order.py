@@ -25,9 +25,9 @@ def scramble(*words: int | np.ndarray) -> np.ndarray:
     return state
 
 
-def micro_batch_keys(seed: int, steps: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """Two 31-bit words for each (step, index), from which a micro-batch draws all it needs."""
-    bits = scramble(seed, -1, steps, indices)
+def step_keys(seed: int, steps: np.ndarray, training: bool = True) -> np.ndarray:
+    """Two 31-bit words for each step or evaluated batch, from which it draws all it needs."""
+    bits = scramble(seed, -1 if training else -2, steps)
     halves = np.stack([bits >> np.uint64(32), bits], axis=-1)
     return (halves & np.uint64(0x7FFFFFFF)).astype(np.int64)
 

@@ -1,22 +1,27 @@
 """Private names of Keras's variables, losses and metrics."""
 
 import contextlib
-import functools
 import os
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import masking, stateless_scope
 from keras.src.layers.convolutional import base_conv
-from keras.src.losses import loss as keras_loss
 from keras.src.saving import saving_lib
 from keras.src.trainers import compile_utils
-from tensorflow.python.framework import config
-from tensorflow.python.ops import cond_v2, gen_random_ops, gen_stateless_random_ops_v2, while_v2
+from tensorflow.python.framework import config, random_seed
+from tensorflow.python.ops import (
+    array_grad,
+    cond_v2,
+    gen_random_ops,
+    gen_stateless_random_ops,
+    gen_stateless_random_ops_v2,
+    while_v2,
+)
 from tensorflow.python.util import _pywrap_util_port
 
 
@@ -102,11 +107,6 @@ def with_mask_of(source: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
-def loss_reduction() -> tuple[Any, str]:
-    """The module and the name of the function by which every Keras loss reduces its values."""
-    return keras_loss, "reduce_weighted_values"
-
-
 def watches_all_variables(tape: tf.GradientTape) -> bool:
     return bool(tape._watch_accessed_variables)
 
@@ -126,10 +126,11 @@ def current_scope() -> keras.StatelessScope | None:
 
 
 def tensorflow_function(name: str) -> tuple[Any, str]:
-    """The module and the name through which all of TensorFlow makes a branch, a loop or a draw."""
+    """The module and the name through which all of TensorFlow makes a branch, a draw or the like."""
     places = {"cond": (cond_v2, "cond_v2"), "while_loop": (while_v2, "while_loop")}
-    samplers = gen_stateless_random_ops_v2 if name.startswith("stateless") else gen_random_ops
-    return places.get(name, (samplers, name))
+    modules = (random_seed, array_grad, gen_stateless_random_ops_v2, gen_stateless_random_ops)
+    owner = next((module for module in modules if hasattr(module, name)), gen_random_ops)
+    return places.get(name, (owner, name))
 
 
 def ops_are_deterministic() -> bool:
@@ -170,40 +171,14 @@ def compiled_metrics(metrics: Any, weighted: Any, output_names: Any) -> keras.Me
     return compile_utils.CompileMetrics(metrics, weighted, output_names=output_names)
 
 
-class LossTerm(NamedTuple):
-    """One of a model's losses, with what it is to be called on."""
-
-    name: str
-    loss: keras.Loss
-    coefficient: float
-    y: Any
-    prediction: Any
-    sample_weight: tf.Tensor | None
+def compiled_loss(loss: Any, loss_weights: Any, output_names: Any) -> keras.Loss:
+    """One loss that matches `compile`'s losses to a model's outputs, and adds them up."""
+    return compile_utils.CompileLoss(loss, loss_weights, output_names=output_names)
 
 
-class LossMatcher(compile_utils.CompileLoss):
-    """Matches `compile`'s `loss` and `loss_weights` to outputs and targets, and computes none."""
-
-    @property
-    def metrics(self) -> list[None]:
-        return [None] * len(self._flat_losses or ())
-
-    def terms(self, y: Any, prediction: Any, sample_weight: Any) -> list[LossTerm]:
-        self._terms: list[LossTerm] = []
-        self(y, prediction, sample_weight)
-        terms, self._terms = self._terms, []
-        return terms
-
-    def build(self, y_true: Any, y_pred: Any) -> None:
-        super().build(y_true, y_pred)
-        self._flat_losses: list[Any] = [
-            each._replace(loss=functools.partial(self._record, each)) for each in self._flat_losses
-        ]
-
-    def _record(self, matched: Any, y: Any, output: Any, weight: Any) -> float:
-        coefficient = 1.0 if matched.loss_weights is None else matched.loss_weights
-        self._terms.append(LossTerm(matched.name, matched.loss, coefficient, y, output, weight))
-        return 0.0
+def has_own_moments(layer: keras.Layer) -> bool:
+    """Whether a subclass of batch norm computes its statistics in another way."""
+    return type(layer)._moments is not keras.layers.BatchNormalization._moments
 
 
 @contextlib.contextmanager

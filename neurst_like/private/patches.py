@@ -16,7 +16,7 @@ from keras.src.saving import saving_lib
 from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.ops import control_flow_util_v2
 
-from neurst_like.private.models import loss_reduction, replaced, tensorflow_function
+from neurst_like.private.models import replaced, tensorflow_function
 
 Wrap = Callable[[Any], Any]
 """Takes the function that is there now, and gives the one to put in its place."""
@@ -38,39 +38,48 @@ class Patch(NamedTuple):
 
 
 # While a model runs on a micro-batch. A stateless scope can't carry an assignment out of a branch
-# or a loop, and a draw that has no seed would not follow the micro-batch's key.
+# or a loop, and a draw that has no seed would not follow the step's key.
 COND = Patch(*tensorflow_function("cond"))
 WHILE_LOOP = Patch(*tensorflow_function("while_loop"))
 STATEFUL_SAMPLERS = {
     name: Patch(*tensorflow_function(name))
     for name in (
         *("random_standard_normal", "truncated_normal", "random_uniform", "random_uniform_int"),
-        *("multinomial", "random_shuffle", "random_gamma", "random_poisson_v2"),
+        *("multinomial", "random_shuffle", "random_gamma", "random_poisson_v2", "get_seed"),
     )
 }
 
-# While values are probed, these give constants. While a split table gets its initial values, they
-# give one block of the whole draw.
+GENERATOR_KEY = Patch(tf.random.Generator, "_prepare_key_counter")
+GENERATOR_BINOMIAL = Patch(tf.random.Generator, "binomial")
+
+# There, too, these draw each number from its coordinates. While a split table gets its initial
+# values, they give one block of the whole draw.
 STATELESS_SAMPLERS = {
     name: Patch(*tensorflow_function(name))
     for name in (
         *("stateless_random_normal_v2", "stateless_truncated_normal_v2"),
         *("stateless_random_uniform_v2", "stateless_random_uniform_int_v2"),
+        *("stateless_random_uniform_full_int_v2", "stateless_multinomial"),
+        "stateless_random_get_key_counter",
     )
 }
 
 # While a model's own step runs. Its variables are tensors then, which a tape would not watch, and
-# its gradients, masked means and updates must be those of the whole batch.
+# its gradients and updates must be noted.
 TAPE_ENTER = Patch(tf.GradientTape, "__enter__")
 TAPE_WATCH = Patch(tf.GradientTape, "watch")
 TAPE_WATCHED_VARIABLES = Patch(tf.GradientTape, "watched_variables")
 TAPE_GRADIENT = Patch(tf.GradientTape, "gradient")
 TAPE_JACOBIAN = Patch(tf.GradientTape, "jacobian")
-LOSS_REDUCTION = Patch(*loss_reduction())
+# Also, for good, under scripts that reduce their own gradients: see `collectives/wrapping.py`,
+# `compat/horovod/drift.py` and `compat/tf_distribute/optimizers.py`.
 OPTIMIZER_APPLY = Patch(keras.Optimizer, "apply")  # And wherever an optimizer overrides it.
 
-# While the step is traced: the fused kernel for batch norm, and names that XLA's cache will know.
+# While the step is traced: batch norm's groups and kernel, hints that rows are kept apart, and
+# names that XLA's cache will know.
 BATCH_NORM_CALL = Patch(keras.layers.BatchNormalization, "call")
+TEXT_VECTORIZATION_CALL = Patch(keras.layers.TextVectorization, "call")
+BATCH_GATHER_GRADIENT = Patch(*tensorflow_function("_BatchGatherGrad"))
 FUNCTION_NAME = Patch(concrete_function, "_inference_name")
 BRANCH_NAME = Patch(control_flow_util_v2, "unique_fn_name")
 BRANCH_GRADIENT_NAME = Patch(control_flow_util_v2, "unique_grad_fn_name")

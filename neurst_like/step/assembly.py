@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,22 +12,24 @@ import tensorflow as tf
 from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch
 from neurst_like.data.batches import rows_of
+from neurst_like.data.cut import Cutting
 from neurst_like.data.feed import BatchSpec
 from neurst_like.errors import ConfigError
 from neurst_like.step.core.accumulation import CompiledPhase, Contribution
 from neurst_like.step.core.layout import LOSS, Layout, Segment, in_buckets
 from neurst_like.step.core.parameters import Parameters, Reader
-from neurst_like.step.core.phase import Phase, StepPlan, Values
+from neurst_like.step.core.phase import TOTAL, Carried, Phase, StepPlan, Values
 from neurst_like.step.core.reducer import Reducer
 from neurst_like.step.graphs import xla
 from neurst_like.step.graphs.recompute import recomputing
 from neurst_like.step.graphs.stages import staged
 from neurst_like.step.hooks import StepHook
+from neurst_like.step.local_pass import LocalPass
 from neurst_like.step.options import StepOptions
 from neurst_like.step.reducers import rows
 from neurst_like.step.reducers.base import FloatSum
 from neurst_like.step.reducers.exact import ExactSum
-from neurst_like.step.reducers.extremes import Extremes
+from neurst_like.step.reducers.gathered import Gathered
 from neurst_like.step.step import Explain, Step
 from neurst_like.step.transforms.pruning import Pruner
 
@@ -34,10 +37,7 @@ _MOST_MICRO_BATCHES = 1 << 12
 
 
 class Assembler:
-    """A collective: chooses buckets, reducers and XLA for `count` micro-batches like `sample`.
-
-    With a `count` of None, a step may have any number of them.
-    """
+    """A collective: chooses buckets, reducers and XLA for batches that are cut as `cutting` says."""
 
     def __init__(
         self,
@@ -45,8 +45,7 @@ class Assembler:
         options: StepOptions,
         jit_compile: bool | str,
         spec: BatchSpec,
-        sample: Batch,
-        count: int | None,
+        cutting: Cutting,
         observer: Observer,
     ) -> None:
         self._parameters = parameters
@@ -54,15 +53,17 @@ class Assembler:
         self._options = options
         self._jit_compile = False if tf.config.functions_run_eagerly() else jit_compile
         self._spec = spec
-        self._sample = sample
-        self._count = count
+        self._cutting, self._count = cutting, cutting.count
         self._observer = observer
         self._uses_xla = False
-        self._unseeded: set[str] = set()
-        sizes = [[_most_ids(sample), rows_of(sample)]]
-        if count is None:  # Each rank may have been given a sample of its own.
-            sizes = backend.peers.all_gather_object(sizes[0])
-        self._ids, self._usual_size = np.max(sizes, axis=0).tolist()
+        ids = [_most_ids(spec.sample)]
+        if cutting.count is None:  # Each rank may have been given a sample of its own.
+            ids = backend.peers.all_gather_object(ids[0])
+        self._ids = max(ids)
+        # To try a compiled pass: a batch of the usual size, each micro-batch of which is the sample.
+        size, arrays = rows_of(spec.sample), spec.tensors(spec.sample)
+        self._trial = [(arrays, tf.constant(start)) for start in range(0, cutting.rows, size)]
+        self._carried: Carried = {TOTAL: tf.constant(size * len(self._trial))}
         self._shares_gradients = not options.compression or options.compression.shares_gradients
 
     def step(self, plan: StepPlan, explain: Explain) -> Step:
@@ -72,11 +73,13 @@ class Assembler:
         phases: list[CompiledPhase] = []
         for phase in plan.phases:
             phases.append(self._phase(plan, phase, fuses, tuple(phases)))
-        if self._unseeded:
+        for notice in plan.notices:
+            self._observer.notice(notice)
+        if plan.unseeded:
             self._observer.warn(
-                f"The step draws unseeded random numbers ({', '.join(sorted(self._unseeded))}), so "
-                "its result will change with the replica count and on a resume. Draw from "
-                "keras.random or tf.random's own functions, not from a tf.random.Generator."
+                f"The step draws random numbers that no seed of ours reaches ({', '.join(sorted(plan.unseeded))}), "
+                "so its result will change with the replica count and on a resume. Draw them by "
+                "keras.random or tf.random's samplers, outside any function that was traced before."
             )
         return Step(plan, phases, self._parameters, hooks, self._spec, self._uses_xla, explain)
 
@@ -95,49 +98,83 @@ class Assembler:
     def _phase(
         self, plan: StepPlan, phase: Phase, fuses: bool, earlier: Sequence[CompiledPhase]
     ) -> CompiledPhase:
-        finishes, count, replicas = plan.reporting(phase), self._count, self._backend.size
-        if self._options.recompute and phase.has_gradient:
-            phase = dataclasses.replace(phase, contribute=recomputing(phase.contribute))
-        reader = self._parameters.reader(phase, self._spec)
+        options, parameters = self._options, self._parameters
+        passes = [LocalPass(self._reader(each), options.exact) for each in phase.passes]
+        reader = self._reader(phase)
         choose = functools.partial(self._reducers, phase.dtype, fuses and phase.has_gradient)
-        contribution = Contribution(reader, choose, self._usual_size)
-        contribute, overlaps = self._compiled(reader, contribution)
+        contribution = Contribution(reader, choose)
+        wants_xla = bool(self._jit_compile) and phase.has_gradient
+        if wants_xla and self._jit_compile == "auto":
+            traced = [each.contribution.function for each in passes] + [contribution.function]
+            wants_xla = all(xla.should_help(parameters.model, function) for function in traced)
+        wants_xla = wants_xla and all(map(self._compile_pass, passes))
+        contribute, overlaps = self._compiled(reader, contribution, wants_xla)
         so_far = [*contribution.reducers, *(r for each in earlier for r in each.reducers)]
+        common = {"backend": self._backend, "each_replica_has": self._each_replica_has()}
         return CompiledPhase(
             reader,
             contribute,
             contribution.reducers,
-            finishes,
-            self._backend,
-            self._usual_size,
-            (0, None) if count is None else (count // replicas, -(-count // replicas)),
-            overlaps,
-            fuses and phase.trains and all(reducer.suits_xla for reducer in so_far),
-            earlier,
+            plan.reporting(phase),
+            overlaps=overlaps,
+            compiles_update=fuses and phase.trains and all(r.suits_xla for r in so_far),
+            earlier=earlier,
+            passes=[
+                CompiledPhase(p.reader, p.function, p.contribution.reducers, (), **common)
+                for p in passes
+            ],
+            **common,
         )
 
-    def _compiled(self, reader: Reader, contribution: Contribution) -> tuple[xla.Function, bool]:
+    def _reader(self, phase: Phase) -> Reader:
+        if self._options.recompute and phase.has_gradient:
+            phase = dataclasses.replace(phase, contribute=recomputing(phase.contribute))
+        return self._parameters.reader(phase, self._spec)
+
+    def _each_replica_has(self) -> tuple[int, int | None]:
+        """The least and the most micro-batches of a replica's step, where they are known."""
+        if self._count is not None:
+            return self._count // self._backend.size, -(-self._count // self._backend.size)
+        return int(self._backend.size == 1), None if self._cutting.accumulates else 1
+
+    def _compile_pass(self, each: LocalPass) -> bool:
+        """Gives a meeting's pass to XLA if that can compile it. False if it can't be tried."""
+        compiled = xla.compiled(each.function, True, each.reader.signature)
+        with tf.device(self._backend.devices[0]):
+            try:
+                if xla.try_compiled(
+                    compiled, self._arguments(each.reader), self._jit_compile is True
+                ):
+                    each.function, self._uses_xla = compiled, True
+                self._carried = each(0, each.reader.trial(self._carried), self._trial)
+            except tf.errors.InvalidArgumentError:  # The trial's batch doesn't suit the model.
+                return False
+        return True
+
+    def _arguments(self, reader: Reader) -> tuple[Any, ...]:
+        """Those of a trial call of a phase's function."""
+        inputs = reader.inputs(0, reader.prepared(0, reader.trial(self._carried)))
+        return reader.outside_step(0, inputs, *self._trial[0]), *self._trial[0]
+
+    def _compiled(
+        self, reader: Reader, contribution: Contribution, wants_xla: bool
+    ) -> tuple[xla.Function, bool]:
         """The function for a micro-batch, and whether its parts come one after another."""
-        backend, options, jit_compile = self._backend, self._options, self._jit_compile
-        arrays, key = self._spec.tensors(self._sample), tf.zeros([2], tf.int64)
-        trial = (reader.outside_step(0, reader.inputs(0, None), arrays, key), arrays, key)
+        backend = self._backend
         if tf.config.functions_run_eagerly():
-            contribution.call(*trial)  # Only a call shows which values it gives.
+            contribution.call(*self._arguments(reader))  # Only a call shows which values it gives.
             return contribution.call, False
-        self._unseeded |= xla.unseeded_ops(contribution.function)
         parts = sum(map(len, contribution.function.structured_outputs))
         overlaps = self._shares_gradients and parts > 1 and backend.topology.processes > 1
-        wanted = bool(jit_compile) and reader.phase.has_gradient
-        if wanted and jit_compile == "auto":
-            wanted = xla.should_help(self._parameters.model, contribution.function)
-        if not wanted:
+        if not wants_xla:
             return contribution.call, overlaps
         # Stages cost a little time, and XLA may round them differently from one program.
-        in_stages = overlaps and backend.topology.spans_hosts and not options.exact
+        in_stages = overlaps and backend.topology.spans_hosts and not self._options.exact
         with tf.device(backend.devices[0]):
+            trial = self._arguments(reader)
             chain = staged(contribution.function, trial) if in_stages else None
             function = chain or xla.compiled(contribution.call, True, reader.signature)
-            if not xla.try_compiled(function, trial, jit_compile is True):
+            if not xla.try_compiled(function, trial, self._jit_compile is True):
                 return contribution.call, overlaps
         self._uses_xla = True
         return function, chain is not None
@@ -148,14 +185,13 @@ class Assembler:
         gradients = [s for s in values if s.kind == "gradient" and s not in as_rows]
         partial = self._parameters.reducers(gradients, dtype, use_xla)
         taken = {*as_rows, *(segment for reducer in partial for segment in reducer.segments)}
-        summed = [s for s in values if s.merge.is_summed and s not in taken]
-        extremes = tuple(segment for segment in values if not segment.merge.is_summed)
+        summed = [s for s in values if s.is_flat and s not in taken]
         first, *buckets = (self._sum_of(each, use_xla) for each in self._buckets(summed, dtype))
         return [
             *(reducer for reducer in partial if not reducer.follows_loss),
             *reversed(buckets),
             *map(rows.RowSum, as_rows),
-            *([Extremes(Layout(extremes, tf.float64))] if extremes else []),
+            *(Gathered(segment, self._options.exact) for segment in values if not segment.is_flat),
             first,  # It has the loss, and the gradients that the backward pass makes last.
             *(reducer for reducer in partial if reducer.follows_loss),
         ]

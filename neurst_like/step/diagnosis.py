@@ -45,10 +45,13 @@ def explain(
                 batch = spec.nest(
                     [array.numpy() for array in spec.unpack(block, tf.constant(index))]
                 )
-                key = block.keys[index]
+                key = block.keys[step]
 
                 def fails(part: Batch, key: tf.Tensor = key) -> bool:
-                    return not _is_finite(replay(part, key))
+                    try:
+                        return not _is_finite(replay(part, key))
+                    except (ValueError, tf.errors.InvalidArgumentError):
+                        return False  # The step is written for one size of batch.
 
                 if not is_weights and len(rows) < _MOST_EXAMPLES and fails(batch):
                     causes = causes or [_first_layer(functools.partial(replay, batch, key), batch)]

@@ -10,15 +10,17 @@ import tensorflow as tf
 
 from neurst_like.api.backend import Backend
 from neurst_like.api.source import Batch
-from neurst_like.data.batches import rows_of
+from neurst_like.data.batches import padded_together, rows_of
 from neurst_like.data.feed import BatchSpec
-from neurst_like.data.order import micro_batch_keys
+from neurst_like.data.order import step_keys
 from neurst_like.data.prefetch import prefetched
-from neurst_like.step.core.layout import COUNT, Layout, count_of
-from neurst_like.step.core.parameters import Parameters, Reader
-from neurst_like.step.core.phase import Carried, StepPlan
-from neurst_like.step.core.totals import Logs, Totals, TotalsFormat
+from neurst_like.step.core.layout import COUNT, EXAMPLE
+from neurst_like.step.core.parameters import Parameters
+from neurst_like.step.core.phase import KEY, REPORT, TOTAL, Carried, StepPlan
+from neurst_like.step.core.totals import Totals, TotalsFormat
 from neurst_like.step.graphs import xla
+from neurst_like.step.local_pass import LocalPass
+from neurst_like.step.reducers.gathered import refusing_uneven_lengths
 
 _FRACTION_BITS = 1126  # Enough to hold any float64 as an integer.
 
@@ -65,15 +67,23 @@ class Score(NamedTuple):
 
 
 class Scores:
-    """One process's scores so far. State that is not a sum is kept batch by batch."""
+    """One process's scores so far. State that is not a sum is kept batch by batch.
+
+    Attributes:
+        is_sequential: Whether a metric's state is carried, so that each process scores every batch.
+        latest: The last batch's totals.
+    """
 
     def __init__(self, format: TotalsFormat) -> None:
         self.sums = UnroundedSum(format.layout.size)
         self.others: list[tuple[int, list[float]]] = []
+        self.is_sequential = bool(format.is_carried.any())
+        self.latest = format.empty().array
         self._kept = format.is_needed_by_batch
 
     def add(self, score: Score) -> None:
         self.sums.add(score.vector)
+        self.latest = score.vector
         if self._kept.any():
             self.others.append((score.number, score.vector[self._kept].tolist()))
 
@@ -85,53 +95,40 @@ class Evaluator:
     """
 
     def __init__(self, plan: StepPlan, spec: BatchSpec, parameters: Parameters, seed: int) -> None:
-        self._phases = [_LocalPhase(parameters.reader(phase, spec)) for phase in plan.phases]
-        self._plan = plan
+        (phase,) = plan.phases
+        self._passes = [
+            LocalPass(parameters.reader(each, spec), in_order=False) for each in phase.passes
+        ]
+        self._reader = parameters.reader(phase, spec)
         self._format = plan.totals
+        self._report = xla.trace(self._joined, self._reader.signature)
+        self.fixed_size = plan.fixed_size
         self._spec = spec
         self._backend = parameters.backend
         self._seed = seed
         self._eager = tf.config.functions_run_eagerly()
 
-    def __call__(self, batches: NumberedBatches, tick: Callable[[], None]) -> Logs:
-        """A collective: scores this process's batches, and returns the whole job's result."""
-        total = self.new_total()
-        for score in over_devices(self._backend, self.score, batches):
-            total.add(score)
-            tick()
-        return self.finish(total).logs()
-
     def new_total(self) -> Scores:
         return Scores(self._format)
 
-    def score(self, local: int, number: int, micro_batches: Sequence[Batch]) -> Score:
-        """Scores one batch on one local replica. It is no collective."""
-        places = number + (np.arange(len(micro_batches)) << 32)
-        keys = micro_batch_keys(self._seed, np.array([-1]), places)
-        sizes = [rows_of(batch) for batch in micro_batches]
-        self._plan.check_sizes(sizes)
-        arrays = [self._spec.tensors(batch) for batch in micro_batches]
-        carried: Carried = {}
-        with tf.device(self._backend.devices[local]), xla.running_eagerly(self._eager):
-            for each in self._phases:
-                inputs = each.reader.inputs(local, carried)
-                parts = [each(local, inputs, *pair) for pair in zip(arrays, keys, strict=True)]
-                values = {s: s.merge.combine([part[s] for part in parts], sizes) for s in parts[0]}
-                carried |= values
-                for finish in each.reader.phase.finishes:
-                    carried |= finish.compute(values, carried)[1]
-        layout = self._format.layout
-        vector = np.zeros(layout.size)
-        for segment, start in zip(layout.segments, layout.starts, strict=False):
-            vector[start : start + segment.size] = np.ravel(carried[segment])
-        return Score(number, vector)
+    def add(self, batches: NumberedBatches, total: Scores, tick: Callable[[], None]) -> None:
+        """Scores `batches` into `total`. It is no collective."""
+
+        def score(local: int, number: int, micro_batches: Sequence[Batch]) -> Score:
+            return self._score(local, number, micro_batches, total.latest)
+
+        one_by_one = (score(0, *numbered) for numbered in batches)
+        for each in (
+            one_by_one if total.is_sequential else over_devices(self._backend, score, batches)
+        ):
+            total.add(each)
+            tick()
 
     def finish(self, mine: Scores) -> Totals:
         """A collective: combines this process's scores with every other's."""
         format, sums, others = self._format, UnroundedSum(self._format.layout.size), []
-        for dumped, theirs in self._backend.peers.all_gather_object(
-            [mine.sums.dump(), mine.others]
-        ):
+        everyone = self._backend.peers.all_gather_object([mine.sums.dump(), mine.others])
+        for dumped, theirs in everyone[:1] if mine.is_sequential else everyone:
             sums.merge(dumped)
             others += theirs
         in_order = format.empty()
@@ -141,27 +138,36 @@ class Evaluator:
             in_order += in_order.like(vector)
         return in_order.like(np.where(format.is_sum, sums.value(), in_order.array))
 
+    def _score(
+        self, local: int, number: int, micro_batches: Sequence[Batch], latest: np.ndarray
+    ) -> Score:
+        micro_batches = [padded_together(micro_batches)] if self._eager else micro_batches
+        *starts, total = itertools.accumulate(map(rows_of, micro_batches), initial=0)
+        parts = [
+            (self._spec.tensors(b), tf.constant(n))
+            for b, n in zip(micro_batches, starts, strict=True)
+        ]
+        (key,) = step_keys(self._seed, np.array([number]), training=False)
+        carried: Carried = {
+            KEY: tf.constant(key),
+            TOTAL: tf.constant(total),
+            REPORT: tf.constant(latest),
+        }
+        device = tf.device(self._backend.devices[local])
+        with device, xla.running_eagerly(self._eager), refusing_uneven_lengths():
+            for each in self._passes:
+                carried = each(local, carried, parts)
+            inputs = self._reader.inputs(local, self._reader.prepared(local, carried))
+            vector = self._report(
+                self._reader.outside_step(local, inputs, *parts[0]), *parts[0]
+            ).numpy()
+        layout = self._format.layout
+        layout.value(vector, COUNT)[:] = len(parts), total * EXAMPLE
+        return Score(number, vector)
 
-class _LocalPhase:
-    """A phase's traced `contribute`, which gives its values as NumPy arrays."""
-
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
-        self._function = xla.trace(self._joined, reader.signature)
-
-    def __call__(
-        self, local: int, inputs: list[tf.Tensor], arrays: list[tf.Tensor], key: np.ndarray
-    ) -> dict:
-        key = tf.constant(key)
-        given = self.reader.outside_step(local, inputs, arrays, key)
-        flat = self._function(given, arrays, key).numpy()
-        return {segment: self._layout.value(flat, segment) for segment in self._layout.segments}
-
-    def _joined(self, inputs: list[tf.Tensor], arrays: list[tf.Tensor], key: tf.Tensor) -> Any:
-        values = self.reader.contribute(inputs, arrays, key)
-        values[COUNT] = count_of(tf.shape(arrays[0])[0])
-        self._layout = Layout(tuple(values), tf.float64)
-        return self._layout.join(list(values.values()))
+    def _joined(self, inputs: list[tf.Tensor], arrays: list[tf.Tensor], start: tf.Tensor) -> Any:
+        values, layout = self._reader.contribute(inputs, arrays, start), self._format.layout
+        return layout.join([values.get(s, np.zeros(s.shape)) for s in layout.segments])
 
 
 def over_devices(

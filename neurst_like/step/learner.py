@@ -15,6 +15,7 @@ from neurst_like.api.backend import Backend
 from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch
 from neurst_like.api.task import Objective
+from neurst_like.data.cut import Cutting
 from neurst_like.data.feed import BatchSpec
 from neurst_like.errors import ConfigError
 from neurst_like.step import diagnosis
@@ -23,20 +24,16 @@ from neurst_like.step.class_weights import ClassWeight, ClassWeights
 from neurst_like.step.core import loss_scale
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.evaluator import Evaluator
-from neurst_like.step.front_end import FrontEnd
+from neurst_like.step.front_ends.base import FrontEnd
+from neurst_like.step.front_ends.objective import ObjectiveStep
+from neurst_like.step.front_ends.own_step import ModelStep
 from neurst_like.step.graphs import xla
 from neurst_like.step.graphs.user_lines import users_line
-from neurst_like.step.merging.probe import RuleChooser
-from neurst_like.step.objective.forward import Forward
-from neurst_like.step.objective.front_end import ObjectiveStep
 from neurst_like.step.options import StepOptions
-from neurst_like.step.own_step.front_end import ModelStep
-from neurst_like.step.own_step.parts import ModelParts
 from neurst_like.step.sharding.parameters import ShardedParameters
 from neurst_like.step.step import Step
 from neurst_like.step.tables import storage
 from neurst_like.step.tables.parameters import TableParameters
-from neurst_like.step.tracing.batch_norm import fused_batch_norm
 
 _OWN_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 
@@ -66,6 +63,14 @@ def _parameters(model: keras.Model, backend: Backend, options: StepOptions) -> P
     return (ShardedParameters if shards else Parameters)(model, backend, options)
 
 
+def _as_run(spec: BatchSpec, cutting: Cutting) -> tuple[BatchSpec, Cutting]:
+    """An eager step joins its micro-batches, so that a debugger shows the whole batch."""
+    if not tf.config.functions_run_eagerly():
+        return spec, cutting
+    shapes = [(None, *shape[1:]) for shape in spec.shapes]
+    return BatchSpec(spec.sample, shapes=shapes), Cutting(cutting.rows, 1, None, True, False)
+
+
 class Learner:
     """Trains `model` on `objective`. Both `Trainer` and `GradAccumModel` stand on it.
 
@@ -88,8 +93,8 @@ class Learner:
         halves = any(layer.compute_dtype == "float16" for layer in private.all_layers(model))
         if auto_scale_loss and halves and not loss_scale.is_dynamic(optimizer):
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-        forward = Forward(self._parameters, objective, self._class_weights)
-        self._front_end: FrontEnd = ObjectiveStep(forward, optimizer, options)
+        common = self._parameters, options, self._class_weights
+        self._front_end: FrontEnd = ObjectiveStep(*common, objective, optimizer)
 
     @classmethod
     def of_compiled(
@@ -103,9 +108,7 @@ class Learner:
         """Trains a compiled model by its `train_step`, and scores it by its `test_step`."""
         learner = cls.__new__(cls)
         learner._start(model, backend, options, jit_compile, class_weight)
-        learner._front_end = ModelStep(
-            ModelParts(learner._parameters, options, learner._class_weights)
-        )
+        learner._front_end = ModelStep(learner._parameters, options, learner._class_weights)
         return learner
 
     def _start(
@@ -145,17 +148,17 @@ class Learner:
         """The keys of a step's logs, or of an evaluation's."""
         return self._front_end.logged_names(training)
 
-    def build(self, examples: Batch, split: str, observer: Observer) -> None:
+    def build(self, examples: Batch, rows: int, split: str) -> None:
         """A collective: builds what waits for shapes, and finds out now if the data doesn't fit.
 
-        `examples` are the first few of the split, and should differ from each other.
+        `examples` are the first few of the split, whose batches have `rows`.
         """
         for_training = split.startswith("train")
         if for_training:
             self._require_trainable()
         try:
             with xla.without_breakpoints():
-                self._front_end.build(examples, for_training, self._chooser(observer))
+                self._front_end.build(examples, rows, for_training)
         except ConfigError:
             raise
         except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
@@ -169,28 +172,28 @@ class Learner:
                 f"the loss or a metric{line}: {' '.join(cause.split())}"
             ) from error
 
-    def make_step(
-        self, spec: BatchSpec, sample: Batch, count: int | None, observer: Observer
-    ) -> Step:
-        """A collective: the step for `count` micro-batches like `sample`, or for any number."""
+    def make_step(self, spec: BatchSpec, cutting: Cutting, observer: Observer) -> Step:
+        """A collective: the step for batches that are cut so, into micro-batches of `spec`."""
         if self.options.sparse_updates and not self._parameters.tables:
             observer.warn(
                 "sparse_updates and shard_embeddings do nothing here, since the model has no "
                 "keras.layers.Embedding, or only in LoRA's frozen base."
             )
-        # The fused kernel rounds differently, and exact mode keeps its bits across releases.
-        with self._mode(), fused_batch_norm(not self.options.exact):
-            plan = self._front_end.training(spec, sample, self._chooser(observer))
+        self._announce_batch_norm(cutting, observer)
+        with self._mode():
+            spec, cutting = _as_run(spec, cutting)
+            plan = self._front_end.plan(spec, cutting, training=True)
             self._trained = plan.trained
             settings = (self._parameters, self.options, self._jit_compile)
             explain = functools.partial(
                 diagnosis.explain, self._front_end.replay, self.model, spec, self.backend
             )
-            return Assembler(*settings, spec, sample, count, observer).step(plan, explain)
+            return Assembler(*settings, spec, cutting, observer).step(plan, explain)
 
-    def make_evaluator(self, spec: BatchSpec) -> Evaluator:
+    def make_evaluator(self, spec: BatchSpec, cutting: Cutting) -> Evaluator:
         with self._mode():
-            plan = self._front_end.evaluation(spec)
+            spec, cutting = _as_run(spec, cutting)
+            plan = self._front_end.plan(spec, cutting, training=False)
             return Evaluator(plan, spec, self._parameters, self.options.seed)
 
     def finalize(self) -> None:
@@ -199,8 +202,17 @@ class Learner:
             for optimizer in self.optimizers.values():
                 optimizer.finalize_variable_values(private.optimized_variables(optimizer))
 
-    def _chooser(self, observer: Observer) -> RuleChooser:
-        return RuleChooser(self.backend, self.options, observer)
+    def _announce_batch_norm(self, cutting: Cutting, observer: Observer) -> None:
+        layers = private.all_layers(self.model)
+        norms = [
+            x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable
+        ]
+        is_apart = any(not layer.synchronized for layer in norms) and not cutting.is_whole
+        if is_apart and self.options.normalises_by_micro_batch:
+            observer.notice(
+                "Batch norm takes its statistics over each micro-batch. To choose how many "
+                "examples share them, set batch_norm_size."
+            )
 
     @contextlib.contextmanager
     def _mode(self) -> Iterator[None]:
@@ -211,7 +223,8 @@ class Learner:
                 "Use --replicas=1, or turn off run_eagerly and tf.config.run_functions_eagerly."
             )
         quiet = xla.without_breakpoints() if eager else contextlib.nullcontext()
-        with xla.running_eagerly(eager), quiet, private.repeatable_function_names():
+        sums = private.sums_in_fixed_order() if self.options.exact else contextlib.nullcontext()
+        with xla.running_eagerly(eager), quiet, sums, private.repeatable_function_names():
             yield
 
     def _require_trainable(self) -> None:

@@ -24,6 +24,7 @@ class StepOptions:
 
     micro_batch_size: int | None = None
     update_cycle: int | None = None
+    batch_norm_size: int | None = None
     clip_norm: float | None = None
     clip_value: float | None = None
     freeze_variables: str | None = None
@@ -43,6 +44,7 @@ class StepOptions:
         require_positive(
             True, micro_batch_size=self.micro_batch_size, update_cycle=self.update_cycle
         )
+        require_positive(True, batch_norm_size=self.batch_norm_size)
         _require_few(self.update_cycle or 1, f"update_cycle = {self.update_cycle}")
         require_positive(False, clip_norm=self.clip_norm, clip_value=self.clip_value)
         require_positive(False, bucket_megabytes=self.bucket_megabytes or 0)
@@ -75,12 +77,19 @@ class StepOptions:
         if self.exact and not (self.micro_batch_size or self.update_cycle):
             raise ConfigError(
                 "exact = True needs micro_batch_size (or update_cycle). By default there is one "
-                "micro-batch a replica, so the replica count would change the result."
+                "micro-batch a replica, so the replica count would change the rounding."
             )
 
     @property
     def bucket_bytes(self) -> float:
         return self.bucket_megabytes * 2**20
+
+    @property
+    def normalises_by_micro_batch(self) -> bool:
+        """Whether batch norm takes each micro-batch's statistics, for want of `batch_norm_size`."""
+        trains_apart = bool(self.compression and not self.compression.shares_gradients)
+        is_cut = bool(self.micro_batch_size or self.update_cycle or trains_apart)
+        return is_cut and self.batch_norm_size is None
 
     def check_batch_size(self, batch_size: int) -> None:
         """Refuses a global batch that `micro_batch_size` would cut into too many micro-batches."""

@@ -13,13 +13,14 @@ from neurst_like.data.feed import BatchSpec, Block
 from neurst_like.errors import NotFiniteError, TrainingError
 from neurst_like.step.core.accumulation import CompiledPhase
 from neurst_like.step.core.parameters import Parameters
-from neurst_like.step.core.phase import REPORT, Carried, MicroBatches, StepPlan
+from neurst_like.step.core.phase import KEY, REPORT, TOTAL, Carried, MicroBatches, StepPlan
 from neurst_like.step.core.totals import Totals
 from neurst_like.step.core.train_step import NO_FAULT, StepContext, Verdict, train_step
 from neurst_like.step.graphs import xla
 from neurst_like.step.hooks import StepHook
 from neurst_like.step.position import Position
 from neurst_like.step.reducers.exact import ExactSum, Scales
+from neurst_like.step.reducers.gathered import refusing_uneven_lengths
 
 _TIMED_STEPS = 1000
 
@@ -86,6 +87,7 @@ class Step:
         self.hooks = [*hooks, *reducers]
         self.spec = spec
         self.uses_xla = uses_xla
+        self.fixed_size = plan.fixed_size
         self.totals = plan.totals.empty()
         self.skipped = 0
         self.delays: collections.deque[float] = collections.deque(maxlen=_TIMED_STEPS)
@@ -117,7 +119,8 @@ class Step:
             hook.barrier()
         flags = [stop_request == reason for reason in Stop]
         if self._plan.fixed_size:
-            self._plan.check_sizes(n for block in blocks for n in block.shapes.numpy()[:, 0, 0])
+            self._plan.check_sizes(blocks[0].rows.numpy()[begin:end])
+        blocks = list(map(self.spec.joined, blocks)) if self._eager else blocks
         index = begin
         while index < end:
             started = first_step + index
@@ -141,9 +144,14 @@ class Step:
 
     def take_totals(self) -> Totals:
         """Returns `totals`, and starts it and `rounded_to_zero` again from nothing."""
-        totals, self.totals = self.totals, self._plan.totals.empty()
+        totals, self.totals = self.totals, self.totals.following()
         self._scales.reset_counts()
         return totals
+
+    def clear_totals(self) -> None:
+        """Starts an epoch: as `take_totals`, but even state that is carried starts again."""
+        self.take_totals()
+        self.totals = self._plan.totals.empty()
 
     @property
     def rounded_to_zero(self) -> np.ndarray:
@@ -170,7 +178,7 @@ class Step:
             hook.restore(state)
 
     def _call(self, blocks: list[Block], control: np.ndarray) -> _Progress:
-        with xla.running_eagerly(self._eager):
+        with xla.running_eagerly(self._eager), refusing_uneven_lengths():
             tensors = self._loop(blocks, tf.constant(control), tf.constant(self.totals.array))
         if tensors.index.dtype != tf.int64:  # All results are "dead", and come as empty floats.
             raise TrainingError(
@@ -184,7 +192,7 @@ class Step:
 
     def _skip_or_raise(self, blocks: list[Block], index: int, step: int, fault: int) -> None:
         """A collective: skips a step that was not finite, if a lower loss scale may mend that."""
-        for phase in self._phases:
+        for phase in (each for main in self._phases for each in [*main.passes, main]):
             phase.reader.raise_own_fault(blocks, index, step)
         if self._plan.back_off():
             self.skipped += 1
@@ -207,7 +215,14 @@ class Step:
                 hook.begun()
             micro_batches = MicroBatches(blocks, now.index)
             context = StepContext(self._parameters, micro_batches, self.hooks, before_update)
-            carried: list[Carried] = [{REPORT: now.report} for _ in blocks]
+            carried: list[Carried] = [
+                {
+                    REPORT: now.report,
+                    KEY: tf.gather(block.keys, now.index),
+                    TOTAL: tf.gather(block.rows, now.index),
+                }
+                for block in blocks
+            ]
             result = train_step(self._phases, context, carried, stop_flags)
             index = now.index + tf.cast(result.verdict == Verdict.APPLY, tf.int64)
             delays = tf.concat([now.delays, result.seconds[tf.newaxis]], 0)

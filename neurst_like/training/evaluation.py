@@ -16,7 +16,7 @@ from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.reading.epochs import Epochs
 from neurst_like.data.reading.rounds import Dealt, Rounds
 from neurst_like.errors import ConfigError
-from neurst_like.step.evaluator import Scores, over_devices
+from neurst_like.step.evaluator import Scores
 from neurst_like.training.callbacks import Callbacks, Logs
 from neurst_like.training.step_cache import CompiledStepCache
 
@@ -52,7 +52,7 @@ class Evaluation:
         self._rounds = Rounds(data, self._backend, CollectiveKind.EVALUATE, 0, *cut)
         self.length = self._rounds.length
         examples = self._rounds.first_examples if examples is None else examples
-        step_cache.build(examples, split, observer)
+        step_cache.build(examples, self._rounds.first_rows, split, observer)
 
     def __call__(self, callbacks: Callbacks | None = None) -> Logs:
         with self.scored(callbacks) as logs:
@@ -67,9 +67,16 @@ class Evaluation:
         hooks = callbacks.hooks if callbacks else keras.callbacks.CallbackList()
         interval, done = callbacks.test_interval if callbacks else None, 0
         hooks.on_test_begin()
-        evaluator = self._step_cache.evaluator(self._rounds.spec)
+        evaluator = self._step_cache.evaluator(self._rounds.spec, self._rounds.scoring_cutting)
         total = evaluator.new_total()
-        for count, own in self._rounds.whole_batches(interval, self._backend.size):
+        if total.is_sequential and self._rounds.sharded:
+            raise ConfigError(
+                "A metric's state depends on the order of all batches, so it can't be computed "
+                "from shards. Give every rank the whole of the evaluation data."
+            )
+        for count, own in self._rounds.whole_batches(
+            interval, self._backend.size, total.is_sequential
+        ):
             hooks.on_test_batch_begin(done)
             self._add(own, total)
             done += count
@@ -83,9 +90,8 @@ class Evaluation:
         hooks.on_test_end(logs)
 
     def _add(self, batches: Iterable[Dealt], total: Scores) -> None:
-        for spec, alike in itertools.groupby(batches, lambda batch: batch.spec):
-            score = self._step_cache.evaluator(spec).score
+        for evaluator, alike in itertools.groupby(
+            batches, lambda batch: self._step_cache.evaluator(batch.spec, batch.cutting)
+        ):
             numbered = ((batch.number, batch.micro_batches) for batch in alike)
-            for values in over_devices(self._backend, score, numbered):
-                total.add(values)
-                self._observer.tick()
+            evaluator.add(numbered, total, self._observer.tick)

@@ -53,6 +53,7 @@ def run_facts(
         arithmetic={
             **cut,
             **{name: getattr(options, name) for name in ("exact", "clip_norm", "clip_value")},
+            "batch_norm_size": options.batch_norm_size,
             "recompute": options.recompute,  # Ops are then fused differently, and round so.
             **{name: repr(getattr(options, name)) for name in ("pruning", "compression")},
             **arithmetic,

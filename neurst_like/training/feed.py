@@ -8,6 +8,7 @@ from typing import Any, cast
 from neurst_like.api.backend import Backend
 from neurst_like.api.observer import Observer
 from neurst_like.data.batches import Batches, RandomAccess
+from neurst_like.data.cut import Cutting
 from neurst_like.data.feed import BatchSpec, InputChunk, input_chunks
 from neurst_like.data.prefetch import prefetched
 from neurst_like.data.reading.stream import StreamBatches
@@ -132,8 +133,10 @@ class TaskFeed(Feed):
     def _next_chunk(self) -> InputChunk:
         self._chunks = self._chunks or self._reading.enter_context(self._read())
         chunk = next(self._chunks)
-        is_fixed = chunk.spec == self._first_spec
-        return chunk._replace(micro_batches=self._batches.count if is_fixed else None)
+        cutting = self._batches.cutting(self._backend.size)
+        if chunk.spec != self._first_spec:  # A micro-batch whose examples differ in shape is cut.
+            cutting = Cutting(cutting.rows, None, None, False, True)
+        return chunk._replace(cutting=cutting)
 
     def _read(self) -> contextlib.AbstractContextManager[Iterator[InputChunk]]:
         steps, batches = range(self.step, self.goal), self._batches

@@ -205,7 +205,7 @@ class Loop:
                     if (chunk := next(chunks, None)) is None:
                         return None
                 waited = time.perf_counter() - asked
-                self.step_cache.step(chunk.spec, chunk.micro_batches, self.observer)
+                self.step_cache.step(chunk.spec, chunk.cutting, self.observer)
                 while self.feed.step < chunk.end:
                     if (stop := self._take_steps(chunk, waited)) is not None:
                         return stop

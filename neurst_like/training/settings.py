@@ -54,6 +54,7 @@ class Settings:
     micro_batch_tokens: int | None = None
     length_buckets: int = 4
     update_cycle: int | None = None
+    batch_norm_size: int | None = None
     train_steps: int | None = None
     train_epochs: float | None = None
     seed: int = 0
@@ -248,11 +249,11 @@ def rows_at_once(settings: Settings, data: Data, whole: bool = False) -> int:
 
     No replica count changes either.
     """
-    if whole:
-        return settings.global_batch_size
     lengths = getattr(data, "lengths", None)
     if settings.micro_batch_tokens and lengths is not None:
         return max(1, int(settings.micro_batch_tokens // max(1, lengths.mean())))
+    if whole:
+        return settings.global_batch_size
     count = settings.update_cycle or 1
     return settings.micro_batch_size or max(1, settings.global_batch_size // count)
 

@@ -1,7 +1,7 @@
 """A learner's traced functions, made once for each shape of batch."""
 
-import contextlib
 import dataclasses
+from collections.abc import Mapping
 
 import keras
 
@@ -11,6 +11,7 @@ from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch
 from neurst_like.checkpoints import identity, layer_state
 from neurst_like.collectives.peers import CollectiveKind
+from neurst_like.data.cut import Cutting
 from neurst_like.data.feed import BatchSpec
 from neurst_like.errors import ConfigError
 from neurst_like.step.class_weights import ClassWeight
@@ -22,6 +23,8 @@ from neurst_like.step.options import StepOptions
 from neurst_like.step.step import Step
 from neurst_like.step.transforms.patterns import listed
 from neurst_like.training.startup import announced
+
+_Key = tuple[BatchSpec, Cutting, int | None]
 
 
 def compiled_learner(
@@ -68,10 +71,10 @@ class CompiledStepCache:
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
         self._built: set[tuple[str, BatchSpec]] = set()
-        self._steps: dict[tuple[BatchSpec, int | None], Step] = {}
-        self._evaluators: dict[BatchSpec, Evaluator] = {}
+        self._steps: dict[_Key, Step] = {}
+        self._evaluators: dict[_Key, Evaluator] = {}
         self._hooks: list[StepHook] = []
-        self._current_key: tuple[BatchSpec, int | None] | None = None
+        self._current_key: tuple[BatchSpec, Cutting] | None = None
         self._stale = False
         self._layer_digest: str | None = None
         self._train_function = self._test_function = None  # Keras's, which only mark a request.
@@ -107,30 +110,31 @@ class CompiledStepCache:
         self.step(*self._current_key, observer)
         return True
 
-    def build(self, examples: Batch, split: str, observer: Observer) -> None:
-        """Builds whatever waits for shapes, and refuses data that doesn't fit."""
+    def build(self, examples: Batch, rows: int, split: str, observer: Observer) -> None:
+        """Builds whatever waits for shapes, and refuses data that doesn't fit. A batch has `rows`."""
         if (key := (split, BatchSpec(examples, (0,)))) not in self._built:
             with announced(observer, f"trying the model on the {split} data"):
-                self.learner.build(examples, split, observer)
+                self.learner.build(examples, rows, split)
             self._built.add(key)
 
-    def step(self, spec: BatchSpec, count: int | None, observer: Observer) -> Step:
-        """A collective: the step for `count` micro-batches of `spec`, or for any number if None."""
+    def step(self, spec: BatchSpec, cutting: Cutting, observer: Observer) -> Step:
+        """A collective: the step for batches that are cut so, into micro-batches of `spec`."""
         previous = self.current if self._current_key else None
         if not self._steps:
             self.follow_layer_state()
             self._stale, self._train_function = False, self.learner.model.train_function
             self._once_trainable.update(map(id, self.learner.model.trainable_weights))
-        if (step := self._steps.get((spec, count))) is None:
-            with announced(observer, "tracing the step"), self._arithmetic():
-                step = self.learner.make_step(spec, spec.sample, count, observer)
+        key = self._key(spec, cutting, self._steps)
+        if (step := self._steps.get(key)) is None:
+            with announced(observer, "tracing the step"):
+                step = self.learner.make_step(spec, cutting, observer)
             step.hooks += self._hooks
-            self._steps[spec, count] = step
+            self._steps[key] = step
         if previous is not None and previous is not step:
             previous.settle()
             step.restore(previous.state())
             step.totals = step.totals.like(previous.take_totals().array)
-        self.current, self._current_key = step, (spec, count)
+        self.current, self._current_key = step, (spec, cutting)
         return step
 
     def add_hook(self, hook: StepHook) -> None:
@@ -139,18 +143,24 @@ class CompiledStepCache:
         for step in self._steps.values():
             step.hooks.append(hook)
 
-    def evaluator(self, spec: BatchSpec) -> Evaluator:
+    def evaluator(self, spec: BatchSpec, cutting: Cutting) -> Evaluator:
         if self.learner.model.test_function is not self._test_function:
             self._test_function = self.learner.model.test_function
             self._evaluators.clear()
-        if spec not in self._evaluators:
-            with self._arithmetic():
-                self._evaluators[spec] = self.learner.make_evaluator(spec)
-        return self._evaluators[spec]
+        key = self._key(spec, cutting, self._evaluators)
+        if key not in self._evaluators:
+            self._evaluators[key] = self.learner.make_evaluator(spec, cutting)
+        return self._evaluators[key]
 
-    def _arithmetic(self) -> contextlib.AbstractContextManager[None]:
-        exact = self.learner.options.exact
-        return private.sums_in_fixed_order() if exact else contextlib.nullcontext()
+    def _key(
+        self, spec: BatchSpec, cutting: Cutting, made: Mapping[_Key, Step | Evaluator]
+    ) -> _Key:
+        """The size of a batch is part of it only where the traced function follows that."""
+        group = self.learner.options.batch_norm_size
+        key = spec, cutting._replace(rows=int(group is None or group >= cutting.rows)), None
+        if key in made and made[key].fixed_size not in (None, cutting.rows):
+            return spec, key[1], cutting.rows
+        return key
 
     def _require_optimizer_state(self) -> None:
         optimizers = self.learner.optimizers.values()

@@ -48,7 +48,7 @@ def opened(
     if from_config:
         if not learner.model.built or not learner.model.weights:
             data = split_data(task, "train", learner.model)
-            learner.build(next(one_pass(data, 8)), "train", observer)
+            learner.build(next(one_pass(data, 8)), chosen.global_batch_size, "train")
         if chosen.lora and chosen.warm_start and file.suffix != ".keras":
             # The file has only what LoRA trained. The frozen base came from the warm start.
             load = functools.partial(chosen.warm_start.load, learner.model, observer)

@@ -161,9 +161,10 @@ class Trainer(settings.Settings):
             observer.notice(batches.note)
         learner = settings.learner(self, task, model, backend, batches.varying_axes)
         step_cache = CompiledStepCache(learner)
-        step_cache.build(batches.first_examples(), "train", observer)
-        rows = functools.partial(settings.rows_at_once, self)
-        validate = Validation(task, step_cache, rows, observer)
+        rows = batches.cutting(backend.size).rows
+        step_cache.build(batches.first_examples(), rows, "train", observer)
+        at_once = functools.partial(settings.rows_at_once, self)
+        validate = Validation(task, step_cache, at_once, observer)
         for read in (data_read := summaries_of(batches.source, validate.data)):
             observer.notice(str(read))  # The readers have logged their warnings already.
         if self.warm_start and backend.is_chief and not resuming:
@@ -174,7 +175,7 @@ class Trainer(settings.Settings):
         job.resources.callback(feed.close)
         if started_weights != len(model.weights):
             self._warm_start(model, resuming, job)
-        step_cache.step(feed.spec, batches.count, observer)
+        step_cache.step(feed.spec, batches.cutting(backend.size), observer)
         facts = self._facts(task, step_cache, batches, job)
         self._compare_ranks(backend, facts, feed, observer)
         return _Prepared(step_cache, feed, validate, facts, files, data_read)

@@ -3,11 +3,10 @@
 import contextlib
 from collections.abc import Callable
 
-from neurst_like.api.model_task import ModelTask
 from neurst_like.api.observer import Observer
 from neurst_like.api.source import Source
 from neurst_like.api.task import Task
-from neurst_like.data.batches import REHEARSED_ROWS, first_examples
+from neurst_like.data.batches import first_examples
 from neurst_like.data.datasets import as_data, in_batches
 from neurst_like.training.callbacks import Callbacks, Logs
 from neurst_like.training.evaluation import Evaluation
@@ -39,14 +38,8 @@ class Validation:
         if self.data is None:
             return
         self._rows = rows(self.data)
-        # A loss that Keras reduces, such as a sum, depends on the size of the batch. So it is
-        # scored on batches of the global size, as in training.
-        by_keras = isinstance(task, ModelTask) and task.objective(learner.model) is not task
-        batch_rows, examples = rows(self.data, whole=by_keras), None
-        if isinstance(self.data, Source):
-            examples = first_examples(self.data, 0)
-        elif not by_keras:  # The model is tried on the first batch.
-            batch_rows *= -(-REHEARSED_ROWS // batch_rows)
+        batch_rows = rows(self.data, whole=True)  # A loss or a metric may couple the examples.
+        examples = first_examples(self.data, 0) if isinstance(self.data, Source) else None
         batches, cut = in_batches(self.data, batch_rows), (self._rows, None)
         self._evaluation = Evaluation(
             step_cache, batches, observer, cut, split, examples, self._task_logs

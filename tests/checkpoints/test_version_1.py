@@ -18,10 +18,11 @@ def test_its_checkpoint_holds_its_model():
         np.testing.assert_array_equal(arrays[f"model/{index}"], weight)
 
 
-def test_it_goes_on_as_an_unbroken_run_does(cli, tmp_path):
+def test_it_goes_on_with_its_own_config(cli, tmp_path):
     run = shutil.copytree(RUN, tmp_path / "run")
     done = cli(*train(run, "Trainer.train_steps = 8", gin_file=run / "config.gin"))
     assert "Resuming from step 4." in done.out, done.err
     assert [line["step"] for line in metrics(run)] == list(range(1, 9))
-    # What the version that wrote it reached. Other hardware rounds differently.
-    assert abs(result(run)["metrics"]["loss"] - 2.26534) < 1e-4
+    # Its dropout now has other masks. test_released.py holds a run without any to its weights.
+    assert done.out.count("An earlier release wrote the checkpoint.") == 1
+    assert result(run)["metrics"]["loss"] < result(RUN)["metrics"]["loss"]

@@ -45,7 +45,7 @@ def test_parity_passes_a_seeded_task_and_catches_an_unseeded_one(cli):
     assert caught.status == 1
     # The first step's learning rate is zero.
     assert "horovod first differs from single at step 2, in sequential/" in caught.out
-    assert "unseeded random numbers" in caught.err
+    assert "random numbers that no seed of ours reaches" in caught.err
 
 
 def test_doctor_tries_every_backend(cli):

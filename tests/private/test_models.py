@@ -43,16 +43,19 @@ def test_compiled_metrics():
     assert metrics.result() == {"b_mae": 1.0}
 
 
-def test_loss_matcher():
-    matcher = private.LossMatcher(
-        {"b": "mae", "a": "mse"}, {"a": 2.0, "b": 3.0}, output_names=["a", "b"]
-    )
-    outputs = [tf.zeros([1, 1]), tf.ones([1, 1])]
-    found = [
-        (term.name, term.loss.name, term.coefficient, term.prediction is output)
-        for term, output in zip(matcher.terms(outputs, outputs, None), outputs, strict=True)
-    ]
-    assert found == [("a", "mse", 2.0, True), ("b", "mae", 3.0, True)]
+def test_compiled_loss():
+    loss = private.compiled_loss({"b": "mae", "a": "mse"}, {"a": 2.0, "b": 3.0}, ["a", "b"])
+    assert loss([tf.zeros([1, 1])] * 2, [tf.fill([1, 1], 2.0), tf.ones([1, 1])]) == 2 * 4 + 3 * 1
+    assert [metric.name for metric in loss.metrics] == ["a_loss", "b_loss"]
+
+
+def test_has_own_moments():
+    class Own(keras.layers.BatchNormalization):
+        def _moments(self, inputs, mask):
+            return 0.0, 1.0
+
+    assert private.has_own_moments(Own())
+    assert not private.has_own_moments(keras.layers.BatchNormalization())
 
 
 def test_layer_metrics():
@@ -69,14 +72,6 @@ def test_with_mask_of():
     embedded = keras.layers.Embedding(3, 2, mask_zero=True)(tf.constant([[1, 0]]))
     copy = private.with_mask_of(embedded, embedded + 0)
     assert private.keras_mask(copy) is private.keras_mask(embedded)
-
-
-def test_loss_reduction():
-    def reduce(values, sample_weight, mask, reduction, dtype):
-        return reduction
-
-    with private.replaced(*private.loss_reduction(), reduce):
-        assert keras.losses.MeanSquaredError("sum")([[0.0]], [[1.0]]) == "sum"
 
 
 def test_watches_all_variables_and_is_recording():
@@ -133,7 +128,7 @@ def test_wiring():
 
 
 def test_given_loss():
-    assert private.given_loss(private.LossMatcher(["mse"], [2.0])) == (["mse"], [2.0])
+    assert private.given_loss(private.compiled_loss(["mse"], [2.0], None)) == (["mse"], [2.0])
 
 
 def test_saves_more():

@@ -9,7 +9,6 @@ import tensorflow as tf
 from keras import layers, ops
 
 from neurst_like import GradAccumModel, TrainingError
-from neurst_like.step.tracing.scope import KeyedScope
 from support import problems
 from support.problems import Problem, assert_close
 
@@ -52,35 +51,8 @@ def test_a_step_that_is_not_finite_names_its_example_and_its_layer(value, cause)
         Problem(model, (x, np.ones_like(x)), batch=48).train(update_cycle=3)
 
 
-@pytest.mark.parametrize(
-    "draw",
-    [
-        lambda: tf.random.normal([9], 1, 2),
-        lambda: tf.random.truncated_normal([9]),
-        lambda: tf.random.uniform([9], 2, 5),
-        lambda: tf.random.uniform([9], 2, 500, tf.int32),
-        lambda: tf.random.categorical(tf.zeros([1, 50]), 9),
-        lambda: tf.random.shuffle(tf.range(9)),
-        lambda: tf.random.gamma([9], [1.0, 2.0]),
-        lambda: tf.random.poisson([9], [30.0, 40.0]),
-    ],
-)
-def test_tensorflows_own_draws_follow_the_key(draw):
-    generator = keras.random.SeedGenerator(0)
-
-    def twice(key):
-        with KeyedScope([], tf.constant([key, 0], tf.int64), generator):
-            return draw().numpy(), draw().numpy()
-
-    first, second = twice(1)
-    assert (first.shape, first.dtype) == (draw().shape, draw().numpy().dtype)
-    assert np.array_equal(first, twice(1)[0])
-    assert not np.array_equal(first, second)
-    assert not np.array_equal(first, twice(2)[0])
-
-
-def test_a_step_that_tensorflows_graph_optimiser_breaks_is_an_error_with_its_cause():
-    """It leaves no results if a branch calls a function that ignores an argument."""
+def test_a_branch_may_call_a_function_that_ignores_an_argument():
+    """TensorFlow's graph optimiser would leave the step no results, were the function kept."""
 
     class Branching(keras.Model):
         def __init__(self):
@@ -96,5 +68,5 @@ def test_a_step_that_tensorflows_graph_optimiser_breaks_is_an_error_with_its_cau
 
     model = GradAccumModel(Branching())
     model.compile("adam", "mse", jit_compile=False)
-    with pytest.raises(TrainingError, match=r"of its own inside a tf\.cond"):
-        model.fit(np.ones((16, 4)), np.ones((16, 1)), 8, verbose=0)
+    history = model.fit(np.ones((16, 4)), np.ones((16, 1)), 8, epochs=2, verbose=0).history
+    assert history["loss"][1] < history["loss"][0]

@@ -65,31 +65,6 @@ def test_a_sum_is_told_from_a_mean_though_the_weights_start_at_zero():
     assert_close(trained(lambda m: GradAccumModel(m, update_cycle=2)), trained(lambda m: m))
 
 
-def test_an_added_loss_that_couples_examples_is_named_by_its_line():
-    records = Records()
-    problem = Problem(lambda: network(merging.Adds(ops.std)), (X, Y), batch=8, steps=1)
-    problem.trainer(update_cycle=2).train(_observer=records)
-    assert "merging.py:" in records.warnings[0]
-    assert "is not a sum, a mean, a maximum or a minimum" in records.warnings[0]
-
-
-def test_a_metric_that_no_rule_fits_is_refused_by_name():
-    smoothed = merging.Stateful("smoothed", 0.0, lambda old, errors: 0.9 * old + ops.mean(errors))
-    with pytest.raises(ConfigError, match="metric smoothed is not a sum"):
-        Problem(network, (X, Y), batch=8).train(metrics=[smoothed])
-
-
-def test_a_queue_of_examples_is_refused_unless_batches_stay_whole():
-    def queue(old, x):
-        return ops.concatenate([x[:, 0], old])[:6]
-
-    problem = Problem(lambda: network(merging.Assigns(queue, (6,))), (X, Y), batch=4)
-    with pytest.raises(ConfigError, match=r"assigned at .*merging.py:\d+, .*update_cycle = 1"):
-        problem.train(update_cycle=2)
-    found = problem.train(update_cycle=1).model.get_weights()
-    assert_close(found, problem.reference()[0].get_weights())
-
-
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_metric_that_is_nan_is_reported_and_ends_nothing(exact):
     def recall(y, prediction):

@@ -8,16 +8,14 @@ from keras import layers
 
 from neurst_like import SupervisedTask
 from neurst_like.api.backend import Alone
-from neurst_like.api.observer import Observer
+from neurst_like.data.cut import Cutting
 from neurst_like.data.feed import BatchSpec
 from neurst_like.step.core.accumulation import Contribution
 from neurst_like.step.core.layout import in_buckets
 from neurst_like.step.core.parameters import Parameters
+from neurst_like.step.front_ends.objective import ObjectiveStep
 from neurst_like.step.graphs import xla
 from neurst_like.step.graphs.stages import staged
-from neurst_like.step.merging.probe import RuleChooser
-from neurst_like.step.objective.forward import Forward
-from neurst_like.step.objective.front_end import ObjectiveStep
 from neurst_like.step.options import StepOptions
 from neurst_like.step.reducers.base import FloatSum
 from neurst_like.step.reducers.rows import RowSum
@@ -31,11 +29,11 @@ def traced(middle, length=5):
     model = keras.Sequential([*front, middle, layers.Dense(4, use_bias=False)])
     batch = integers(50, 3, length).astype(np.int32), random(3, length, 4)
     parameters = Parameters(model, Alone(), options := StepOptions())
-    forward = Forward(parameters, SupervisedTask(lambda: model, "mse", batch), None)
-    front_end = ObjectiveStep(forward, keras.optimizers.SGD(), options)
-    front_end.build(batch, True, chooser := RuleChooser(Alone(), options, Observer()))
+    task = SupervisedTask(lambda: model, "mse", batch)
+    front_end = ObjectiveStep(parameters, options, None, task, keras.optimizers.SGD())
+    front_end.build(batch, 3, True)
     spec = BatchSpec(batch, (0, 1))
-    (phase,) = front_end.training(spec, batch, chooser).phases
+    (phase,) = front_end.plan(spec, Cutting(3, None, None, True, False), True).phases
 
     def reducers(values):
         (table,) = (s for s, value in values.items() if isinstance(value, tf.IndexedSlices))
@@ -43,8 +41,8 @@ def traced(middle, length=5):
         return [*map(FloatSum, others[::-1]), RowSum(table), FloatSum(first)]
 
     reader = parameters.reader(phase, spec)
-    sample = reader.inputs(0, {}), spec.tensors(batch), np.array([3, 4])
-    return Contribution(reader, reducers, 3), reader.signature, sample
+    sample = reader.inputs(0, reader.trial({})), spec.tensors(batch), tf.constant(0)
+    return Contribution(reader, reducers), reader.signature, sample
 
 
 def programs_behind(tensor):

@@ -1,8 +1,6 @@
 """Models with a step of their own, against stock `fit` on whole batches."""
 
 import functools
-import tempfile
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -11,34 +9,23 @@ import tensorflow as tf
 from keras import ops
 from keras.optimizers import SGD
 
-from neurst_like import ConfigError, GradAccumModel, TrainingError
+from neurst_like import ConfigError, GradAccumModel
 from neurst_like.api.backend import Alone
-from neurst_like.api.observer import Observer
-from neurst_like.data.feed import BatchSpec
-from neurst_like.launch.job import Job
-from neurst_like.launch.supervisor import launch
-from support import own_models
+from support import own_models, shared_job
 from support.cases import Records
 from support.groups import ENGINES
 from support.own_models import MODELS, POINTS, Student, bare_epoch, compiled, seeded
 from support.problems import assert_close
-from support.shared_job import Outcomes
 
 plain_keras = functools.cache(own_models.plain_keras)
 
 
-@functools.cache
-def on(backend):
-    def start():
-        try:
-            launch(job, Observer())
-        except TrainingError as error:
-            return error
-
-    with tempfile.TemporaryDirectory() as folder:
-        replicas, target = 1 if backend == "single" else 2, "support.own_models:fit_each"
-        job = Job(backend, replicas, target, Path(folder), {"folder": folder}, threads_per_op=1)
-        return Outcomes(start, Path(folder))
+# The GAN runs on every backend. Each other model meets one strategy, and one engine without.
+FITS = {backend: ["gan-4"] for backend in ("single", *ENGINES)}
+for _turn, _name in enumerate(MODELS):
+    FITS[ENGINES[_turn % 4]].append(f"{_name}-1")
+    if _name != "gan":
+        FITS[ENGINES[(_turn + 2) % 4]].append(f"{_name}-4")
 
 
 def assert_as_keras(name, weights, logs):
@@ -48,12 +35,12 @@ def assert_as_keras(name, weights, logs):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("micro_batches", [1, 4])
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("backend", ["single", *ENGINES])
-def test_fit_is_that_of_plain_keras_on_every_backend(backend, name, micro_batches):
-    for weights, logs in on(backend)[f"{name}-{micro_batches}"]:
-        assert_as_keras(name, weights, logs)
+@pytest.mark.parametrize(("backend", "case"), [(b, case) for b in FITS for case in FITS[b]])
+def test_fit_is_that_of_plain_keras_on_every_backend(backend, case):
+    replicas = 1 if backend == "single" else 2
+    job = shared_job.of_module(own_models.__name__, tuple(FITS[backend]), backend, replicas)
+    for weights, logs in job[case]:
+        assert_as_keras(case.partition("-")[0], weights, logs)
 
 
 @pytest.mark.parametrize(
@@ -95,9 +82,7 @@ def test_fit_with_no_targets_hands_the_step_a_bare_tensor_as_keras_does():
 def test_a_test_step_scores_whole_batches():
     build, data = MODELS["extra_term"]
     learner, _ = bare_epoch(build, data, Alone(), update_cycle=1)
-    learner.build(data, "validation", Observer())
-    parts = [tuple(array[rows] for array in data) for rows in (slice(4), slice(4, None))]
-    found = learner.make_evaluator(BatchSpec(data, (0,)))([(0, parts)], lambda: None)
+    found = GradAccumModel(learner.model, micro_batch_size=4).test_on_batch(*data, return_dict=True)
     assert found == pytest.approx(learner.model.test_on_batch(*data, return_dict=True))
 
 
@@ -143,6 +128,15 @@ def counts_in_python(model, x, y, gradients):
     model.count.assign_add(float(x.shape[0]))
 
 
+def couples_its_examples(model, x, y, gradients):
+    model.apply(gradients(ops.std))
+
+
+def trains_on_a_metric(model, x, y, gradients):
+    model.tracker.update_state(x)
+    model.apply([gradient * model.tracker.result() for gradient in gradients()])
+
+
 def overflowing():
     return keras.optimizers.LossScaleOptimizer(SGD(0.1), 2.0**127, dynamic_growth_steps=1)
 
@@ -158,6 +152,8 @@ def overflows_once(model, x, y, gradients):
         (sums_its_loss, lambda: SGD(0.1), False),
         (copies_every_other_step, lambda: SGD(0.1), False),
         (counts_in_python, lambda: SGD(0.1), False),
+        (couples_its_examples, lambda: SGD(0.1), False),
+        (trains_on_a_metric, lambda: SGD(0.1), False),
         (overflows_once, overflowing, True),
     ],
 )
@@ -184,15 +180,6 @@ def test_noise_on_the_gradient_is_drawn_once_a_step_and_not_averaged_away():
     assert np.std(learner.model.wide.numpy()) == pytest.approx(1, abs=0.1)
 
 
-def test_a_loss_that_couples_examples_gets_a_warning_with_its_line():
-    build = compiled(with_step(lambda model, x, y, gradients: model.apply(gradients(ops.std))))
-    records = Records()
-    bare_epoch(build, POINTS, Alone(), records, update_cycle=2)
-    (warning,) = records.warnings
-    assert "test_train_step.py:" in warning
-    assert "follows the size of a micro-batch" in warning
-
-
 def applies_in_a_branch(model, x, y, gradients):
     found = gradients()
     tf.cond(ops.sum(x * x) > 0, lambda: model.apply(found), lambda: None)
@@ -212,19 +199,13 @@ def assigns_a_tf_variable(model, x, y, gradients):
     model.raw[0].assign_add(1.0)
 
 
-def trains_on_a_metric(model, x, y, gradients):
-    model.tracker.update_state(x)
-    model.apply([gradient * model.tracker.result() for gradient in gradients()])
-
-
 @pytest.mark.parametrize(
     ("step", "message"),
     [
         (applies_in_a_branch, r"applied at .*test_train_step.py:\d+ inside a branch"),
         (uses_a_stray_optimizer, r"test_train_step.py:\d+ is not an attribute of the model"),
         (assigns_a_tf_variable, r"test_train_step.py:\d+, which is not one of the model's weights"),
-        (trains_on_a_metric, "depends on the result of a metric"),
-        (counts_in_python, r"can be traced only for a fixed number, here 4"),
+        (counts_in_python, r"can be traced only for a fixed number, here 8"),
         (lambda *_: None, "applies no optimizer"),
     ],
 )

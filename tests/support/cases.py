@@ -16,6 +16,7 @@ from support import problems
 from support.groups import ENGINES, pairs
 from support.problems import Problem
 
+# A case that tests an engine runs on all of them. Those that test the step or the loop take turns.
 CASES, GROUPS = {}, {}
 
 
@@ -85,7 +86,7 @@ def exact(backend, folder):
     return hashes
 
 
-@case(2)
+@case(2, only=["byteps", "multi_worker_mirrored"])
 def different_starts(backend, folder):
     problem = Problem(lambda: problems.mlp(seed=backend.rank), problems.ADAMW.data)
     synchronised, spy = weights(problem.train()), Spy()
@@ -98,12 +99,12 @@ def different_starts(backend, folder):
         del backend.sum_each
 
 
-@case(2)
+@case(2, only=["horovod", "mirrored"])
 def tokens_1_and_9(backend, folder):
     return weights(problems.TOKENS_1_AND_9.train())
 
 
-@case(2)
+@case(2, only=["multi_worker_mirrored"])
 def clipping(backend, folder):
     by_optimizer = problems.TEN_AND_MINUS_TWO.trainer()
     by_optimizer.optimizer = keras.optimizers.SGD(1.0, global_clipnorm=1.0)
@@ -111,7 +112,7 @@ def clipping(backend, folder):
     return [weights(run.train(_observer=Observer())) for run in runs]
 
 
-@case(2)
+@case(2, only=["horovod"])
 def adamw_3_by_4(backend, folder):
     spy = Spy()
     result = problems.ADAMW.train(update_cycle=3, callbacks=[spy])
@@ -119,7 +120,7 @@ def adamw_3_by_4(backend, folder):
     return [weights(result), listed(state), float(spy.optimizer.learning_rate)]
 
 
-@case(2)
+@case(2, only=["mirrored"])
 def weightless(backend, folder):
     records = Records()
     result = problems.WEIGHTLESS.trainer(summary_steps=1).train(_observer=records)
@@ -134,7 +135,7 @@ def scored_110():
     return scores, labels
 
 
-@case(1, 2, 3)
+@case_on(("single", 1), ("multi_worker_mirrored", 2), ("mirrored", 2), ("horovod", 3))
 def validation_of_110(backend, folder):
     """As a dataset of nine batches, which two ranks can only share as five and four."""
     data = scored_110()
@@ -168,7 +169,7 @@ def ids_by_step(data, ids, batch, steps):
     return [np.repeat(range(ids), np.int64(line["seen"])).tolist() for line in records.lines]
 
 
-@case(3)
+@case(3, only=["horovod", "mirrored"])
 def ids_in_files(backend, folder):
     found = {}
     for count in (4, 1):
@@ -181,7 +182,7 @@ def ids_in_files(backend, folder):
     return found
 
 
-@case(2)
+@case(2, only=["byteps"])
 def nine_batches(backend, folder):
     data = np.zeros((18, 1), np.float32), np.arange(18, dtype=np.float32)
     return ids_by_step(tf.data.Dataset.from_tensor_slices(data).shuffle(18).batch(2), 18, 4, 9)
@@ -192,7 +193,7 @@ class SumOfOutputs(CountIds):
         self.counts.assign_add(tf.reduce_sum(y_pred, 0))
 
 
-@case(2)
+@case(2, only=["horovod", "mirrored"])
 def dropout_masks(backend, folder):
     """Each of two replicas drops out a row of ones. Only the chief has the run's folder."""
 
@@ -212,7 +213,7 @@ def dropout_masks(backend, folder):
     return {"first": sums(1, folder), "resumed": sums(2, folder), "unbroken": sums(2)}
 
 
-@case(2)
+@case(2, only=["multi_worker_mirrored"])
 def chief_alone_sees_checkpoints(backend, folder):
     mine = folder / f"rank-{backend.rank}"
     problem = Problem(problems.mlp, problems.ADAMW.data, lambda: keras.optimizers.Adam(0.05))

@@ -14,7 +14,7 @@ from support.groups import TWO_KINDS
 from support.problems import Problem
 
 
-@case(2)
+@case(2, only=["byteps", "mirrored"])
 def split_validation(backend, folder):
     """As w grows, rank 0's example gets better, and rank 1's gets worse by more."""
     ones = np.ones((2, 1), np.float32)
@@ -28,7 +28,7 @@ def split_validation(backend, folder):
     return [trainer.train(_observer=records).step, [r["learning_rate"] for r in records.lines]]
 
 
-@case(2)
+@case(2, only=["horovod", "mirrored"])
 def overflow_on_rank_1(backend, folder):
     """The second micro-batch of the second step has an input that float16 can't square."""
     x = np.ones((6, 1), np.float32)

@@ -24,7 +24,8 @@ class InMemory(Alone):
         if id(variable) not in self._copies:
             first = private.storage(variable)
             with tf.init_scope():
-                others = [tf.Variable(first.numpy(), trainable=False) for _ in self.devices[1:]]
+                # Not by tf.Variable, for which a tf.function would trace the step a second time.
+                others = [type(first)(first.numpy(), trainable=False) for _ in self.devices[1:]]
             for other in others:
                 private.pass_for(other, variable)
             self._copies[id(variable)] = variable, [first, *others]

@@ -1,4 +1,4 @@
-"""One model with every kind of metric, added loss and assigned weight that has a rule."""
+"""One model with every kind of metric, added loss and assigned weight."""
 
 import hashlib
 

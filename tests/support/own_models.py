@@ -1,8 +1,6 @@
 """Models with a step of their own, each with data, and a way to train them with no loop."""
 
 import functools
-import itertools
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -12,13 +10,12 @@ from keras.optimizers import SGD, Adam
 
 from neurst_like import GradAccumModel
 from neurst_like.api.observer import Observer
-from neurst_like.data.batches import rows_of, take
-from neurst_like.data.cut import Cut, share
-from neurst_like.data.feed import BatchSpec
-from neurst_like.data.order import micro_batch_keys
+from neurst_like.collectives.peers import CollectiveKind
+from neurst_like.data.batches import take
+from neurst_like.data.reading.epochs import Epochs
+from neurst_like.data.reading.rounds import Rounds
 from neurst_like.step.learner import Learner
 from neurst_like.step.options import StepOptions
-from support import shared_job
 from support.problems import integers, random
 
 ROWS = 21  # Batches of 8, 8 and 5.
@@ -289,20 +286,17 @@ def plain_keras(name):
     return model.get_weights(), {key: values[0] for key, values in history.items()}
 
 
-def fit_each(backend, observer, folder):
-    """In each process of a job: that epoch by our `fit`, for every model."""
+def _fit(name, micro_batches, backend, folder):
+    """In each process of a job: that epoch by our `fit`."""
+    build, data = MODELS[name]
+    with backend.scope():
+        model = seeded(build)
+    wrapped = GradAccumModel(model, update_cycle=micro_batches)
+    history = wrapped.fit(*data, batch_size=8, shuffle=False, verbose=0).history
+    return model.get_weights(), {key: values[0] for key, values in history.items()}
 
-    def fit(name, micro_batches):
-        observer.tick()
-        build, data = MODELS[name]
-        with backend.scope():
-            model = seeded(build)
-        wrapped = GradAccumModel(model, update_cycle=micro_batches)
-        history = wrapped.fit(*data, batch_size=8, shuffle=False, verbose=0).history
-        return model.get_weights(), {key: values[0] for key, values in history.items()}
 
-    cases = {f"{name}-{n}": functools.partial(fit, name, n) for name in MODELS for n in (1, 4)}
-    shared_job.record(backend, cases, Path(folder))
+CASES = {f"{name}-{n}": functools.partial(_fit, name, n) for name in MODELS for n in (1, 4)}
 
 
 def bare_epoch(
@@ -312,24 +306,12 @@ def bare_epoch(
     options, observer = StepOptions(**options), observer or Observer()
     with backend.scope():
         learner = Learner.of_compiled(seeded(build), backend, options, jit_compile, class_weight)
-    learner.build(take(data, slice(8)), "train", observer)
-    steps = []
-    for start in range(0, rows_of(data), 8):
-        batch = take(data, slice(start, start + 8))
-        edges = Cut.of(
-            rows_of(batch), options.micro_batch_size, options.update_cycle, backend.size
-        ).starts
-        steps.append([take(batch, slice(a, b)) for a, b in itertools.pairwise(edges)])
-    spec = BatchSpec(steps[0][0], (0,))
-    step = learner.make_step(spec, steps[0][0], None, observer)
-    blocks = []
-    for replica in backend.local_replicas:
-        mine = [share(len(parts), backend.size, replica) for parts in steps]
-        keys = [
-            micro_batch_keys(0, np.array([n]), np.array(own, int)) for n, own in enumerate(mine)
-        ]
-        parts = [[steps[n][i] for i in own] for n, own in enumerate(mine)]
-        blocks.append(spec.pack(parts, np.concatenate(keys)))
-    step.run(blocks, 0, len(steps), 0)
+    learner.build(take(data, slice(8)), 8, "train")
+    data = Epochs.of(learner.model, *data, batch_size=8)
+    cut = options.micro_batch_size, options.update_cycle
+    rounds = Rounds(data, backend, CollectiveKind.FIT, 0, *cut)
+    ((chunk, _),) = rounds.chunks(([batch] for batch in data.read(0)), 0, 0, rounds.length)
+    step = learner.make_step(chunk.spec, chunk.cutting, observer)
+    step.run(chunk.blocks, 0, chunk.end, 0)
     learner.finalize()
     return learner, step.totals.logs()

@@ -20,8 +20,11 @@ EARLY = keras.optimizers.SGD()
 @gin.configurable
 def small_model(units=6, activation="tanh", unseeded=False, units_by_rank=False):
     units += get_backend().rank if units_by_rank else 0
-    draw = tf.random.Generator.from_seed(0).normal if unseeded else None
-    noise = [keras.layers.Lambda(lambda x: x + draw(tf.shape(x)), lambda s: s)]
+    noise = [
+        keras.layers.Lambda(
+            lambda x: x + tf.raw_ops.RandomUniform(shape=[], dtype=x.dtype), lambda s: s
+        )
+    ]
     return keras.Sequential(
         [
             keras.Input((3,)),

@@ -62,6 +62,14 @@ class SelfAttention(layers.Layer):
         return self.attention(x, x, use_causal_mask=self.causal)
 
 
+class Contrastive(keras.Loss):
+    """Each prediction has to pick its own target among those of the batch."""
+
+    def call(self, y, prediction):
+        logits = tf.einsum("i...d,j...d->i...j", prediction, y)
+        return ops.logsumexp(logits, -1) - ops.sum(prediction * y, -1)
+
+
 def _dense(**options):
     return layers.Dense(_WIDTH, "tanh", **options)
 
@@ -86,9 +94,17 @@ BLOCKS = {
     "running_max": lambda: Tracker(lambda peak, x: ops.maximum(peak, ops.max(x))),
     "adds_mean": lambda: Penalty(ops.mean),
     "adds_sum": lambda: Penalty(ops.sum),
+    "adds_deviation": lambda: Penalty(ops.std),
+    "batch_norm": lambda: layers.BatchNormalization(epsilon=0.1),
+    "mixes_rows": lambda: layers.Lambda(lambda x: x + ops.roll(x, 1, 0) / 2, lambda shape: shape),
 }
-# Keras draws other masks, and normalises over the whole batch. These are held to one hash only.
-UNLIKE_KERAS = {"dropout": lambda: layers.Dropout(0.3), "batch_norm": layers.BatchNormalization}
+# Keras draws other numbers, so these are held to one replica and one micro-batch.
+RANDOM = {
+    "dropout": lambda: layers.Dropout(0.3),
+    "spatial_dropout": lambda: layers.SpatialDropout1D(0.3),
+    "noise": lambda: layers.GaussianNoise(0.3),
+    "recurrent_dropout": lambda: layers.GRU(_WIDTH, return_sequences=True, recurrent_dropout=0.3),
+}
 USES = ("once", "shared", "nested", "frozen", "residual")
 
 # A large epsilon: these optimizers would otherwise blow up the rounding of a gradient of zero.
@@ -103,7 +119,7 @@ OPTIMIZERS = {
 CHOICES = {
     "inputs": ("floats", "masked_floats", "ids", "masked_ids", "large_table"),
     "pooled": (True, False),
-    "loss": ("MeanSquaredError", "SparseCategoricalCrossentropy"),
+    "loss": ("MeanSquaredError", "SparseCategoricalCrossentropy", "Contrastive"),
     "reduction": ("sum_over_batch_size", "mean_with_sample_weight", "sum"),
     "weighted": (False, True),
     "optimizer": tuple(OPTIMIZERS),
@@ -113,7 +129,12 @@ CHOICES = {
     "scheduled": (False, True),
     "loss_scale": (None, "fixed", "dynamic"),
     "batch": (6, 12),
-    "cut": (("update_cycle", 2), ("update_cycle", 3), *(("micro_batch_size", n) for n in (1, 3))),
+    "cut": (
+        ("update_cycle", None),
+        ("update_cycle", 2),
+        ("update_cycle", 3),
+        *(("micro_batch_size", n) for n in (1, 3)),
+    ),
     "exact": (False, True),
     "seed": tuple(range(50)),
 }
@@ -143,15 +164,15 @@ class Recipe:
     def by_fit(self, backend=None):
         """The weights and the loss after an epoch, whose last batch is short."""
         with (backend or Alone()).scope():
-            model = GradAccumModel(self._model(), **self._step_options())
+            model = GradAccumModel(self._model(), backend, **self._step_options())
             model.compile(self._optimizer(), self._loss(self.reduction), jit_compile=False)
         return self._fitted(model, self._data())
 
-    def by_trainer(self):
+    def by_trainer(self, backend=None):
         task = SupervisedTask(self._model, self._loss(self.reduction), self._data())
         settings = {"global_batch_size": self.batch, "train_steps": _STEPS, "jit_compile": False}
         trainer = Trainer(task, optimizer=self._optimizer(), **settings, **self._step_options())
-        return trainer.train(_observer=Observer())
+        return trainer.train(None, backend, _observer=Observer())
 
     def by_keras(self, as_task=False):
         """What stock `fit` gives on whole batches: those of `by_fit`, or those of `by_trainer`."""
@@ -175,7 +196,10 @@ class Recipe:
         return model.get_weights(), history.history["loss"][0]
 
     def _step_options(self):
-        return {self.cut[0]: self.cut[1], "exact": self.exact, "seed": self.seed}
+        if self.cut[1] is None:  # The default: a micro-batch for each replica.
+            return {"seed": self.seed}
+        options = {"batch_norm_size": self.batch, "exact": self.exact, "seed": self.seed}
+        return {self.cut[0]: self.cut[1], **options}
 
     def _model(self):
         keras.utils.set_random_seed(self.seed)
@@ -188,7 +212,7 @@ class Recipe:
             start = keras.initializers.RandomNormal(stddev=0.5)
             x = layers.Embedding(rows, _WIDTH, start, mask_zero="masked" in self.inputs)(inputs)
         for name, use in self.blocks:
-            layer = (BLOCKS | UNLIKE_KERAS)[name]()
+            layer = (BLOCKS | RANDOM)[name]()
             if use == "nested":
                 inner = keras.Input(x.shape[1:])
                 layer = keras.Model(inner, layer(inner))
@@ -207,12 +231,14 @@ class Recipe:
             x = np.float32(draw.normal(size=(*real.shape, _WIDTH)) * real[..., None])
         shape = real.shape[: 1 if self.pooled else 2]
         y = draw.integers(0, 3, shape, np.int32)
-        if self.loss == "MeanSquaredError":
+        if self.loss != "SparseCategoricalCrossentropy":
             y = np.float32(draw.normal(size=(*shape, 3)))
         weight = np.float32(draw.choice([0, 0.5, 1, 2], shape))
         return (x, y, weight) if self.weighted else (x, y)
 
     def _loss(self, reduction):
+        if self.loss == "Contrastive":
+            return Contrastive(reduction=reduction)
         options = {} if self.loss == "MeanSquaredError" else {"from_logits": True}
         return getattr(keras.losses, self.loss)(reduction=reduction, **options)
 
@@ -234,16 +260,28 @@ class Recipe:
         return optimizer
 
 
-def recipes():
-    """Hypothesis's strategy for the recipes that plain Keras can judge."""
-    block = st.tuples(st.sampled_from(list(BLOCKS)), st.sampled_from(USES))
+def recipes(blocks=BLOCKS):
+    """Hypothesis's strategy for recipes. By default, for those that plain Keras can judge."""
+    block = st.tuples(st.sampled_from(list(blocks)), st.sampled_from(USES))
     choices = {name: st.sampled_from(values) for name, values in CHOICES.items()}
     return st.builds(Recipe, blocks=st.lists(block, min_size=1, max_size=3).map(tuple), **choices)
 
 
-def exact_recipe(number):
-    """A recipe in exact mode that follows from `number` alone, so every process draws it alike."""
+def drawn_recipe(number, also=(), **fixed):
+    """A recipe that follows from `number` alone, so every process draws it alike."""
     draw = random.Random(number)
-    names = draw.sample([*BLOCKS, *UNLIKE_KERAS], draw.randint(1, 3))
+    names = [*draw.sample(list(BLOCKS), draw.randint(1, 2)), *(draw.choice(each) for each in also)]
     choices = {name: draw.choice(values) for name, values in CHOICES.items()}
-    return Recipe(tuple((name, draw.choice(USES)) for name in names), **choices | {"exact": True})
+    return Recipe(tuple((name, draw.choice(USES)) for name in names), **choices | fixed)
+
+
+def exact_recipe(number):
+    """It has randomness and batch norm, and a fixed micro-batch."""
+    cut = CHOICES["cut"][1 + number % 4]
+    return drawn_recipe(number, [list(RANDOM), ["batch_norm"]], exact=True, cut=cut)
+
+
+def default_recipe(number):
+    """It has batch norm and default settings. With an odd number it has randomness too."""
+    also = [["batch_norm"], *[list(RANDOM)] * (number % 2)]
+    return drawn_recipe(number, also, cut=CHOICES["cut"][0])

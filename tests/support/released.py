@@ -1,22 +1,23 @@
-"""Small runs in exact mode, whose results release 0.1.0 gave and later ones must give too.
+"""Small runs in exact mode, whose results a release gave and later ones must give too.
 
 They use public names only, so that any release can run them. A change here voids the record in
 tests/checkpoints/released.json.
 """
 
-import json
-import tempfile
-from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
 from keras import layers
 
 import neurst_like
-from neurst_like.cli.main import main
 
-DIGITS = Path(neurst_like.__file__).with_name("configs") / "digits.gin"
 SPARSE = "sparse_categorical_crossentropy"
+
+
+def without_dropout():
+    """Each release may draw other masks, so the record was made with none."""
+    return mock.patch.object(layers.Dropout, "call", lambda self, inputs, training=False: inputs)
 
 
 def points(count=44):
@@ -80,22 +81,13 @@ def resumable(folder=None, steps=12):
         callbacks=[plateau],
         keep_best=neurst_like.KeepBest(1),
     ).train(folder)
-    return result.model, result.conditions
+    return result.model
 
 
 def token_weighted():
     task = neurst_like.SupervisedTask(tagger, SPARSE, sentences())
     result = _trainer(task, train_steps=6, clip_norm=0.5).train()
-    return result.model, result.conditions
-
-
-def digits():
-    settings = ["Trainer.train_steps=20", "Trainer.exact=True", "Trainer.jit_compile=False"]
-    with tempfile.TemporaryDirectory() as folder:
-        flags = [f"--gin_file={DIGITS}", f"--model_dir={folder}", "--backend=single"]
-        assert main(["train", *flags, *(f"--gin_param={line}" for line in settings)]) == 0
-        result = json.loads(Path(folder, "result.json").read_text())
-        return keras.saving.load_model(Path(folder, "model.keras")), result["conditions"]
+    return result.model
 
 
 def _fit(model_fn, x, y, weight=None):
@@ -105,11 +97,11 @@ def _fit(model_fn, x, y, weight=None):
     model = neurst_like.GradAccumModel(inner, micro_batch_size=2, exact=True, seed=1)
     model.compile(keras.optimizers.Adam(0.01), SPARSE, jit_compile=False)
     model.fit(x, y, batch_size=8, epochs=2, sample_weight=weight, verbose=0)
-    return inner, None
+    return inner
 
 
 def fit_plain():
-    return _fit(classifier, *points(43))
+    return _fit(classifier, *points(44))
 
 
 def fit_masked():
@@ -130,5 +122,5 @@ def backed_up(folder, epochs):
     return inner, model.fit(*points(), batch_size=8, epochs=epochs, callbacks=callbacks, **quiet)
 
 
-# Each returns the model, and the conditions that the run reports. `fit` reports none.
-RUNS = {run.__name__: run for run in (digits, token_weighted, resumable, fit_plain, fit_masked)}
+# Each returns its model.
+RUNS = {run.__name__: run for run in (token_weighted, resumable, fit_plain, fit_masked)}

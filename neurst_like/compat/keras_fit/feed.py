@@ -27,6 +27,7 @@ class KerasFeed(Feed):
 
     Attributes:
         spec: What every micro-batch so far has fitted.
+        cutting: How the first batch is cut.
     """
 
     def __init__(
@@ -44,10 +45,10 @@ class KerasFeed(Feed):
         self._rounds = Rounds(data, self._backend, CollectiveKind.FIT, self._seed, *cut)
         self._options.check_batch_size(self._rounds.first_rows)
         self._rounds.use_spec(BatchSpec(self._rounds.first_micro_batch(), (0,)))
-        self.spec = self._rounds.spec
+        self.spec, self.cutting = self._rounds.spec, self._rounds.cutting
         if data.reader.note and self._backend.topology.processes > 1 and not self._rounds.sharded:
             observer.notice(data.reader.note)
-        step_cache.build(self._rounds.first_examples, "training", observer)
+        step_cache.build(self._rounds.first_examples, self.cutting.rows, "training", observer)
         self.epoch_length = self._rounds.length
         self._ran_out = False
         self._rows: dict[int, int] = {}  # Of each step of the latest chunk, in this process.

@@ -219,7 +219,7 @@ class GradAccumModel(WrappedModel):
             step_cache.retrace_if_stale(observer)
         summaries = Summaries(step_cache, observer)
         for chunk in feed.rest_of_epoch(1):
-            step = step_cache.step(chunk.spec, None, observer)
+            step = step_cache.step(chunk.spec, chunk.cutting, observer)
             step.run(chunk.blocks, 0, 1, chunk.first)
             step.settle()
         return self._as_returned(summaries.epoch_values(), return_dict)
@@ -239,7 +239,7 @@ class GradAccumModel(WrappedModel):
     def _feed(self, data: Epochs, epochs: range, observer: Observer) -> KerasFeed:
         """A collective, which also traces the step for the first batch."""
         feed = KerasFeed(data, epochs, self.step_cache, observer)
-        self.step_cache.step(feed.spec, None, observer)
+        self.step_cache.step(feed.spec, feed.cutting, observer)
         return feed
 
     def _share_weights(self) -> None:

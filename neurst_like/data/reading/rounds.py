@@ -13,8 +13,8 @@ from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch, digest
 from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.batches import REHEARSED_ROWS, rows_of, shapes_of, take
-from neurst_like.data.cut import Cut, share
-from neurst_like.data.feed import BatchSpec, InputChunk, Numbered
+from neurst_like.data.cut import Cut, Cutting, share
+from neurst_like.data.feed import BatchSpec, InputChunk, Placed
 from neurst_like.data.prefetch import mapped_ahead, prefetched
 from neurst_like.data.reading.epochs import Epochs, Found
 from neurst_like.errors import ConfigError
@@ -28,12 +28,21 @@ Pieces = list[Batch]
 """One batch, in as many pieces as its examples have shapes. A shard that has run out has none."""
 
 
+class _Step(NamedTuple):
+    """What this process has of a global batch of `total` examples, of which `start` precede it."""
+
+    pieces: Pieces
+    start: int
+    total: int
+
+
 class Dealt(NamedTuple):
     """A whole batch that this process is to score or to predict on."""
 
     number: int  # Its place in the pass, from which any randomness follows.
     micro_batches: list[Batch]
     spec: BatchSpec
+    cutting: Cutting
 
 
 class Rounds:
@@ -85,6 +94,7 @@ class Rounds:
             epochs.content.form = f"{self._reader.defers} {self.sharded and backend.size}"
             if self._reader.defers:
                 epochs.content.note_head(rows, self.first_examples)
+        self._most_rows = sum(self._gather(self.first_rows)) if self.sharded else self.first_rows
         self._example_bytes = _bytes_in(self.first_examples) // rows_of(self.first_examples)
         self.use_spec(BatchSpec(self.first_examples, self._reader.varying_axes))
 
@@ -105,6 +115,22 @@ class Rounds:
     @property
     def first_rows(self) -> int:
         return rows_of(self._first)
+
+    @property
+    def cutting(self) -> Cutting:
+        """How training cuts the batches so far, of which each is in one piece."""
+        size, count, replicas = self._size, self._count, self._backend.size
+        if self.sharded:  # Each process cuts a part whose size the others don't know.
+            return Cutting(
+                self._most_rows, None, None, False, bool(size or (count or 0) > replicas)
+            )
+        most = -(-self._most_rows // size) if size else count or replicas
+        return Cutting(self._most_rows, None, size, most == 1 and not size, most > replicas)
+
+    @property
+    def scoring_cutting(self) -> Cutting:
+        """How evaluation cuts the first batch."""
+        return self._whole_batch(0, [self._first], self.spec).cutting
 
     def first_micro_batch(self) -> Batch:
         _, first = self._cut([self._first])[0]
@@ -134,7 +160,7 @@ class Rounds:
             )
 
     def whole_batches(
-        self, fixed: int | None, least: int = 1
+        self, fixed: int | None, least: int = 1, all_of_them: bool = False
     ) -> Iterator[tuple[int, Iterator[Dealt]]]:
         """One pass, in rounds: how many batches each has, and this process's among them."""
         self.epochs.rewind()
@@ -144,9 +170,9 @@ class Rounds:
             if self.sharded:  # Each process's batch counts as a whole one.
                 numbered = [(n * topology.processes + topology.rank, b) for n, b in numbered]
             own = [
-                Dealt(number, [part for _, part in self._cut(pieces)], spec)
+                self._whole_batch(number, pieces, spec)
                 for number, (pieces, spec) in numbered
-                if pieces and number % topology.processes == topology.rank
+                if pieces and (all_of_them or number % topology.processes == topology.rank)
             ]
             yield len(batches), map(self._decoded, own)
             done += len(batches)
@@ -159,19 +185,22 @@ class Rounds:
         A chunk has `fixed` steps, or else a fraction of a second's. Its spec fits all of them.
         """
 
-        def groups() -> Iterator[tuple[int, BatchSpec, list[Pieces]]]:
+        def groups() -> Iterator[tuple[int, BatchSpec, Cutting, list[_Step]]]:
             step = first
             for batches in self._rounds(steps, fixed, 1):
-                pairs = zip(self._specs(batches), batches, strict=True)
+                pairs = zip(self._specs(batches), self._placed(batches), strict=True)
                 for spec, group in itertools.groupby(pairs, lambda pair: pair[0]):
-                    alike = [pieces for _, pieces in group]
-                    yield step, spec, alike
+                    alike = [each for _, each in group]
+                    yield step, spec, self.cutting, alike
                     step += len(alike)
 
-        def packed(group: tuple[int, BatchSpec, list[Pieces]]) -> tuple[InputChunk, list[int]]:
-            step, spec, batches = group
-            chunk = InputChunk.packed(step, self._own_part(batches), spec, None, seed)
-            return chunk, [sum(map(rows_of, pieces)) for pieces in batches]
+        def packed(
+            group: tuple[int, BatchSpec, Cutting, list[_Step]],
+        ) -> tuple[InputChunk, list[int]]:
+            step, spec, cutting, batches = group
+            totals = [each.total for each in batches]
+            chunk = InputChunk.packed(step, self._own_part(batches), totals, spec, cutting, seed)
+            return chunk, [sum(map(rows_of, each.pieces)) for each in batches]
 
         each: Callable[..., Any] = map if fixed and not self._reader.defers else mapped_ahead
         yield from each(packed, groups())
@@ -252,24 +281,33 @@ class Rounds:
         self.use_spec(self.spec)
         return [self.spec] * len(batches)
 
-    def _cut(self, pieces: Pieces) -> Numbered:
-        """A batch's micro-batches. One that spans two pieces is given as two.
+    def _placed(self, batches: list[Pieces]) -> list[_Step]:
+        """A collective. Of shards, the global batch is the ranks' batches in order of rank."""
+        own = [sum(map(rows_of, pieces)) for pieces in batches]
+        everyone, rank = self._gather(own) if self.sharded else [own], self._backend.topology.rank
+        steps = [
+            _Step(pieces, sum(rows[:rank]) if self.sharded else 0, sum(rows))
+            for pieces, *rows in zip(batches, *everyone, strict=True)
+        ]
+        self._most_rows = max(self._most_rows, *(step.total for step in steps))
+        return steps
 
-        Of `n` micro-batches, the parts of number `i` are numbered `i`, `i + n`, and so on.
-        """
-        if len(pieces) == 1:
-            edges = enumerate(itertools.pairwise(self._starts(rows_of(pieces[0]))))
-            return [(index, take(pieces[0], slice(*edge))) for index, edge in edges]
+    def _whole_batch(self, number: int, pieces: Pieces, spec: BatchSpec) -> Dealt:
+        parts, rows = [part for _, part in self._cut(pieces)], sum(map(rows_of, pieces))
+        # A short last batch goes through the function that the others have needed.
+        is_whole = len(parts) == len(self._starts(self.first_rows)) - 1 == 1
+        size = self._size if len(pieces) == 1 else None
+        return Dealt(number, parts, spec, Cutting(rows, None, size, is_whole, True))
+
+    def _cut(self, pieces: Pieces) -> Placed:
+        """A batch's micro-batches. One that spans two pieces is given as two."""
         ends = list(itertools.accumulate(map(rows_of, pieces), initial=0))
-        starts, numbered = self._starts(ends[-1]), []
-        for index, (start, stop) in enumerate(itertools.pairwise(starts)):
-            parts = [
-                take(piece, slice(max(start - begin, 0), stop - begin))
-                for piece, (begin, end) in zip(pieces, itertools.pairwise(ends), strict=True)
-                if begin < stop and end > start
-            ]
-            numbered += [(index + n * (len(starts) - 1), part) for n, part in enumerate(parts)]
-        return numbered
+        return [
+            (max(start, begin), take(piece, slice(max(start - begin, 0), stop - begin)))
+            for start, stop in itertools.pairwise(self._starts(ends[-1]))
+            for piece, (begin, end) in zip(pieces, itertools.pairwise(ends), strict=True)
+            if begin < stop and end > start
+        ]
 
     def _starts(self, rows: int) -> list[int]:
         size, count, replicas = self._size, self._count, self._backend.size
@@ -283,25 +321,22 @@ class Rounds:
             replicas = len(self._backend.devices)
         return Cut.of(rows, size, count, replicas).starts
 
-    def _own_part(self, batches: list[Pieces]) -> list[list[Numbered]]:
+    def _own_part(self, batches: list[_Step]) -> list[list[Placed]]:
         """For each batch, the decoded micro-batches of each replica in this process."""
-        dealt = [self._dealt(pieces) for pieces in batches]
+        dealt = list(map(self._dealt, batches))
         own = [batch for step in dealt for replica in step for _, batch in replica]
         decoded = iter(self._reader.decoded(own))
         return [[[(n, next(decoded)) for n, _ in replica] for replica in step] for step in dealt]
 
-    def _dealt(self, pieces: Pieces) -> list[Numbered]:
-        backend, topology, parts = self._backend, self._backend.topology, self._cut(pieces)
-        if self.sharded:
-            local = len(backend.devices)
-            return [
-                [(i * topology.processes + topology.rank, parts[i][1]) for i in indices]
-                for indices in (share(len(parts), local, replica) for replica in range(local))
-            ]
-        return [
-            [parts[i] for i in share(len(parts), backend.size, replica)]
-            for replica in backend.local_replicas
-        ]
+    def _dealt(self, step: _Step) -> list[Placed]:
+        parts = [(step.start + start, part) for start, part in self._cut(step.pieces)]
+        local = range(len(self._backend.devices))
+        own, replicas = (
+            (local, len(local))
+            if self.sharded
+            else (self._backend.local_replicas, self._backend.size)
+        )
+        return [[parts[index] for index in share(len(parts), replicas, replica)] for replica in own]
 
     def _decoded(self, batch: Dealt) -> Dealt:
         return batch._replace(micro_batches=self._reader.decoded(batch.micro_batches))

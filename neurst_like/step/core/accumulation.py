@@ -22,19 +22,14 @@ class Contribution:
 
     Args:
         choose_reducers: Takes a micro-batch's values, which are known only once it is traced.
-        usual_size: The examples in a usual micro-batch. Sizes are measured against it, so that
-            weighting equal micro-batches by their sizes changes no bit.
 
     Attributes:
         function: Gives the parts of each of `reducers`.
     """
 
-    def __init__(
-        self, reader: Reader, choose_reducers: Callable[[Values], list[Reducer]], usual_size: int
-    ) -> None:
+    def __init__(self, reader: Reader, choose_reducers: Callable[[Values], list[Reducer]]) -> None:
         self._reader = reader
         self._choose_reducers = choose_reducers
-        self._usual_size = usual_size
         self.reducers: list[Reducer] = []
         self.function = xla.trace(self._packed, reader.signature)
 
@@ -42,28 +37,23 @@ class Contribution:
         return self.function(*arguments)
 
     def _packed(
-        self, inputs: Sequence[tf.Tensor], arrays: Sequence[tf.Tensor], key: tf.Tensor
+        self, inputs: Sequence[tf.Tensor], arrays: Sequence[tf.Tensor], start: tf.Tensor
     ) -> list[list[Any]]:
-        given, dtype = self._reader.contribute(inputs, arrays, key), self._reader.phase.dtype
-        size = tf.shape(arrays[0])[0]
-        values = {LOSS: given[LOSS], WEIGHT: given[WEIGHT], COUNT: count_of(size)} | given
+        values = self._reader.contribute(inputs, arrays, start)
+        if LOSS in values:
+            count = count_of(tf.shape(arrays[0])[0])
+            values = {LOSS: values[LOSS], WEIGHT: values[WEIGHT], COUNT: count} | values
         if not self.reducers:
             with tf.init_scope(), private.outside_strategy():  # They may make variables.
                 self.reducers = self._choose_reducers(values)
 
-        def weighted(segment: Segment, value: Any, keeps_rows: bool) -> Any:
-            if keeps_rows and isinstance(value, tf.IndexedSlices):
-                return tf.IndexedSlices(weighted(segment, value.values, False), value.indices)
-            value = tf.convert_to_tensor(value)
-            if not segment.merge.power or arrays[0].shape[0] == self._usual_size:
-                return value
-            share = (tf.cast(size, dtype) / self._usual_size) ** segment.merge.power
-            return tf.cast(value, dtype) * share
+        def given(reducer: Reducer) -> Values:
+            own = {segment: values[segment] for segment in reducer.segments}
+            return (
+                own if reducer.takes_rows else {s: tf.convert_to_tensor(v) for s, v in own.items()}
+            )
 
-        return [
-            reducer.pack({s: weighted(s, values[s], reducer.takes_rows) for s in reducer.segments})
-            for reducer in self.reducers
-        ]
+        return [reducer.pack(given(reducer)) for reducer in self.reducers]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,11 +63,11 @@ class CompiledPhase:
     Attributes:
         contribute: Gives a micro-batch's parts for each of `reducers`. XLA may have compiled it.
         reducers: In the order in which they send, which is that of the backward pass.
-        usual_size: As for `Contribution`.
         each_replica_has: The least and the most micro-batches of a replica's step, where known.
         overlaps: Whether `contribute` gives some parts before it has made the others.
         compiles_update: Whether XLA compiles the finishes, together with the optimizer.
         earlier: The step's phases before this one.
+        passes: Those of the phase's meetings.
     """
 
     reader: Reader
@@ -85,11 +75,11 @@ class CompiledPhase:
     reducers: Sequence[Reducer]
     finishes: Sequence[Finish]
     backend: Backend
-    usual_size: int
     each_replica_has: tuple[int, int | None]
-    overlaps: bool
-    compiles_update: bool
-    earlier: Sequence["CompiledPhase"]
+    overlaps: bool = False
+    compiles_update: bool = False
+    earlier: Sequence["CompiledPhase"] = ()
+    passes: Sequence["CompiledPhase"] = ()
 
     @property
     def trains(self) -> bool:
@@ -126,14 +116,17 @@ def _on_one_replica(
     reducers = phase.reducers
 
     def plus(sums: Sequence[Partial | None], index: tf.Tensor) -> list[Partial]:
-        arrays, key = phase.reader.spec.unpack(block, index), tf.gather(block.keys, index)
-        parts = phase.contribute(phase.reader.for_micro_batch(inputs, arrays, key), arrays, key)
+        arrays, start = phase.reader.spec.unpack(block, index), tf.gather(block.starts, index)
+        parts = phase.contribute(phase.reader.for_micro_batch(inputs, arrays, start), arrays, start)
         return [r.add(old, new) for r, old, new in zip(reducers, sums, parts, strict=True)]
 
     least, most = phase.each_replica_has
     if least == most == 1:
         return plus([None] * len(reducers), step)
     first, end = tf.gather(block.bounds, step), tf.gather(block.bounds, step + 1)
+    if most == 1:
+        none = [None] * len(reducers)
+        return tf.cond(first < end, lambda: plus(none, first), lambda: [r.zero() for r in reducers])
     zeros = [reducer.zero() for reducer in reducers]
     shapes = [
         tuple(tf.TensorShape([None, *t.shape[1:]]) if r.takes_rows else t.shape for t in zero)
@@ -141,7 +134,7 @@ def _on_one_replica(
     ]
     # A loop gives all its results at once. Taking the last micro-batch out of it lets a
     # bucket leave while the backward pass is still at work on the next.
-    peeled = phase.overlaps and (most is None or most > 1)
+    peeled = phase.overlaps
     last, sums = tf.while_loop(
         lambda index, _: index < end - int(peeled),
         lambda index, sums: (index + 1, plus(sums, index)),

@@ -18,7 +18,7 @@ ALIGNMENT = 16
 _GROWTH = 0.4
 _BLOCK_ROWS = 64
 
-Kind = Literal["loss", "weight", "count", "divisor", "gradient", "state", "metric"]
+Kind = Literal["loss", "weight", "count", "meeting", "gradient", "state", "metric"]
 
 
 class AppliedBy(NamedTuple):
@@ -40,6 +40,7 @@ class Segment:
         variable: The one whose gradient or new value it is.
         applied_by: Set if the gradient goes to an optimizer untouched, and nothing else reads it.
             A replica then needs only the rows that it updates.
+        name, dtype: For a meeting, those of the tensor that takes its result. Its shape may vary.
     """
 
     kind: Kind
@@ -50,6 +51,8 @@ class Segment:
     may_overflow: bool = False
     variable: keras.Variable | None = dataclasses.field(default=None, compare=False)
     applied_by: AppliedBy | None = dataclasses.field(default=None, compare=False)
+    name: str = ""
+    dtype: tf.DType = tf.float32
 
     @classmethod
     def of(
@@ -58,6 +61,17 @@ class Segment:
         """The gradient or the new value of `variable`."""
         label = f"the gradient of {variable.path}" if kind == "gradient" else variable.path
         return cls(kind, label, tuple(variable.shape), index, merge, variable=variable, **fields)
+
+    def restored(self, value: tf.Tensor) -> tf.Tensor:
+        """A meeting's result, in its own dtype. An integer has been summed as a float."""
+        if value.dtype != self.dtype:
+            value = tf.cast(value if self.dtype.is_floating else tf.round(value), self.dtype)
+        return value if self.dtype == tf.variant else tf.ensure_shape(value, self.shape)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it is a sum of a fixed size, which a bucket can carry."""
+        return self.merge in (Merge.SUM, Merge.WEIGHTED) and None not in self.shape
 
     @property
     def must_be_finite(self) -> bool:
@@ -79,16 +93,16 @@ COUNT = Segment("count", "the count of micro-batches and examples", (2,))
 
 # Exact mode scales a tensor by its largest value. In these units the examples are never that
 # value, so the scale of COUNT, which checkpoints hold, doesn't follow the size of a micro-batch.
-_EXAMPLE = 2.0**-24
+EXAMPLE = 2.0**-24
 
 
 def count_of(examples: tf.Tensor) -> tf.Tensor:
     """The value of `COUNT` for one micro-batch."""
-    return tf.stack([1.0, tf.cast(examples, tf.float32) * _EXAMPLE])
+    return tf.stack([1.0, tf.cast(examples, tf.float32) * EXAMPLE])
 
 
 def examples_in(count: Any) -> Any:
-    return count[1] / _EXAMPLE
+    return count[1] / EXAMPLE
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,18 +9,18 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.api.backend import Backend
-from neurst_like.data.feed import BatchSpec, Block
+from neurst_like.data.feed import START_SPEC, BatchSpec, Block
 from neurst_like.step.core import clipping, loss_scale
 from neurst_like.step.core.clipping import Clipped
 from neurst_like.step.core.layout import Segment
 from neurst_like.step.core.phase import (
-    KEY_SPEC,
     Carried,
     Finish,
     Gradient,
     MicroBatches,
     PartialGradient,
     Phase,
+    Prelude,
     Update,
     Values,
 )
@@ -161,33 +161,60 @@ class Reader:
         self.spec = spec
         self.parameters = parameters
         inputs = [*map(parameters.spec, phase.variables), *phase.needs.values()]
-        self.signature: Sequence[Any] = inputs, spec.leaves, KEY_SPEC
+        self.signature: Sequence[Any] = inputs, spec.leaves, START_SPEC
 
     def read(self, micro_batches: MicroBatches, carried: Sequence[Carried]) -> list[Any]:
         """In the step, a collective: for each local replica, what `for_micro_batch` takes."""
         return on_each(self.parameters.backend, self.inputs, carried)
 
-    def for_micro_batch(self, read: Any, arrays: Tensors, key: tf.Tensor) -> Tensors:
+    def for_micro_batch(self, read: Any, arrays: Tensors, start: tf.Tensor) -> Tensors:
         """In the step: the inputs of `contribute`."""
         return read
 
-    def inputs(self, local: int, carried: Carried | None) -> list[tf.Tensor]:
-        """The inputs that all micro-batches share. With no `carried`, ones stand in for that."""
-        own = [self.parameters.value(variable, local) for variable in self.phase.variables]
-        if carried is not None:
-            return [*own, *(carried[key] for key in self.phase.needs)]
-        specs = self.phase.needs.values()
-        return [*own, *(tf.ones([1 if n is None else n for n in s.shape], s.dtype) for s in specs)]
+    def prepared(self, local: int, carried: Carried) -> Carried:
+        """`carried`, with what the phase's prelude gives."""
+        if (prelude := self.phase.prelude) is None:
+            return carried
+        found = prelude.function(self._given(prelude, local, carried))
+        return carried | dict(zip(prelude.gives, found, strict=True))
 
-    def outside_step(self, local: int, inputs: Tensors, arrays: Tensors, key: tf.Tensor) -> Tensors:
+    def inputs(self, local: int, carried: Carried) -> list[tf.Tensor]:
+        """The inputs that all micro-batches share."""
+        return self._given(self.phase, local, carried)
+
+    def trial(self, carried: Carried) -> Carried:
+        """Outside a step: `carried`, with stand-ins for whatever else the phase is fed."""
+        prelude = self.phase.prelude
+        needs = {**self.phase.needs, **(prelude.needs if prelude else {})}
+        return {key: stand_in(spec) for key, spec in needs.items() if key not in carried} | carried
+
+    def outside_step(
+        self, local: int, inputs: Tensors, arrays: Tensors, start: tf.Tensor
+    ) -> Tensors:
         """Eagerly, and on any one rank: the inputs of `contribute`, from those of `inputs`."""
         return inputs
 
-    def contribute(self, inputs: Tensors, arrays: Tensors, key: tf.Tensor) -> Values:
-        return self.phase.contribute(inputs, arrays, key)
+    def contribute(self, inputs: Tensors, arrays: Tensors, start: tf.Tensor) -> Values:
+        return self.phase.contribute(inputs, arrays, start)
 
     def raise_own_fault(self, blocks: list[Block], index: int, step: int) -> None:
         """A collective, after step `index` of `blocks` was not finite: raises if it knows why."""
+
+    def _given(self, taker: Phase | Prelude, local: int, carried: Carried) -> list[tf.Tensor]:
+        own = [self.parameters.value(variable, local) for variable in taker.variables]
+        return [*own, *(_shaped(carried[key], spec) for key, spec in taker.needs.items())]
+
+
+def stand_in(spec: tf.TensorSpec) -> tf.Tensor:
+    """A tensor that fits `spec`, for where its value is of no account."""
+    if spec.dtype == tf.variant:
+        return tf.raw_ops.OptionalNone()
+    shape = [] if spec.shape.rank is None else [1 if n is None else n for n in spec.shape]
+    return (tf.zeros if spec.dtype == tf.string else tf.ones)(shape, spec.dtype)
+
+
+def _shaped(tensor: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+    return tensor if tensor.shape.is_subtype_of(spec.shape) else tf.ensure_shape(tensor, spec.shape)
 
 
 def _call_optimizer(

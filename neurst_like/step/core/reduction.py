@@ -1,5 +1,6 @@
 """Adds the replicas' sums up over the job, and reads the totals."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.step.core.accumulation import CompiledPhase
-from neurst_like.step.core.layout import COUNT, WEIGHT, Segment, examples_in
+from neurst_like.step.core.layout import COUNT, WEIGHT, Segment
 from neurst_like.step.core.merge import Merge
 from neurst_like.step.core.phase import PartialGradient, Values
 from neurst_like.step.core.reducer import AdaptiveReducer, Exchange, Partial, Total, all_finite
@@ -42,8 +43,8 @@ def all_reduce(
 
     def merged(local: int, segment: Segment, value: tf.Tensor) -> tf.Tensor:
         flat = head.decode(totals[head][local])
-        divide = _dividers(phase, *(head.layout.value(flat, each) for each in (WEIGHT, COUNT)))
-        return divide[segment.merge](value) if segment.merge in divide else value
+        is_weighted = segment.merge is Merge.WEIGHTED
+        return _divided(value, head.layout.value(flat, WEIGHT)) if is_weighted else value
 
     exchange = Exchange(
         phase.backend, lambda local: head.layout.value(partials[head][local][0], WEIGHT), merged
@@ -93,9 +94,9 @@ def is_empty(phase: CompiledPhase, reduced: Reduced) -> tf.Tensor:
 def batch_values(phase: CompiledPhase, reduced: Reduced, local: int) -> Values:
     """Each segment's value for the whole batch, as one local replica has it."""
     values = _sums(phase, reduced, local)
-    divide = _dividers(phase, values[WEIGHT], values[COUNT])
+    by = functools.partial(_divided, weight=values[WEIGHT])
     for segment in (s for r in phase.reducers if not r.is_merged for s in r.segments):
-        if (by := divide.get(segment.merge)) is None:
+        if segment.merge is not Merge.WEIGHTED:
             continue
         if isinstance(value := values[segment], PartialGradient):
             squares = None if value.squares is None else by(by(value.squares))
@@ -110,6 +111,7 @@ def first_fault(phase: CompiledPhase, reduced: Reduced, otherwise: int) -> tf.Te
     values = _sums(phase, reduced, 0)
     places = enumerate(phase.segments, sum(len(each.segments) for each in phase.earlier))
     checked = {index: values[segment] for index, segment in places if segment.must_be_finite}
+    checked = {i: v for i, v in checked.items() if getattr(v, "values", v).dtype.is_floating}
     finite = [
         value.is_finite if isinstance(value, PartialGradient) else all_finite(value)
         for value in checked.values()
@@ -125,17 +127,8 @@ def _sums(phase: CompiledPhase, reduced: Reduced, local: int) -> Values:
     return values
 
 
-def _dividers(
-    phase: CompiledPhase, weight: tf.Tensor, count: tf.Tensor
-) -> dict[Merge, Callable[[tf.Tensor], tf.Tensor]]:
-    """For each rule that is more than a sum, what makes the whole batch's value from the sum."""
-    per_weight, size = tf.math.reciprocal_no_nan(weight), examples_in(count) / phase.usual_size
-    return {
-        Merge.WEIGHTED: lambda value: value * tf.cast(per_weight, value.dtype),
-        Merge.MEAN: lambda value: value / tf.cast(size, value.dtype),
-        Merge.PLAIN_MEAN: lambda value: value / tf.cast(count[0], value.dtype),
-        Merge.SCALED_SUM: lambda value: value * tf.cast(size, value.dtype),
-    }
+def _divided(value: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    return value * tf.cast(tf.math.reciprocal_no_nan(weight), value.dtype)
 
 
 def _time_of(tensors: Any) -> tf.Tensor:

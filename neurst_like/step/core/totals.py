@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from neurst_like.step.core.layout import COUNT, LOSS, WEIGHT, Layout, Segment, examples_in
-from neurst_like.step.core.merge import Merge
+from neurst_like.step.core.merge import Across
 
 Logs = dict[str, Any]
 Reader = Callable[[Mapping[Segment, np.ndarray]], Logs]
@@ -20,6 +20,7 @@ class TotalsFormat:
 
     Args:
         across: How each of `segments` merges from one step to the next.
+        starts: The value of each of the first `segments` before any step.
         read: Turns the segments' values into logs.
         metric_values: Turns the segments' values into those of the metrics' variables.
         has_loss: Whether `LOSS` is the loss to show. A model's own step reports its own.
@@ -28,7 +29,8 @@ class TotalsFormat:
     def __init__(
         self,
         segments: Sequence[Segment],
-        across: Sequence[Merge],
+        across: Sequence[Across],
+        starts: Sequence[np.ndarray],
         read: Reader,
         metric_values: MetricValues = lambda values: (),
         has_loss: bool = True,
@@ -37,15 +39,20 @@ class TotalsFormat:
         self.layout = Layout((LOSS, WEIGHT, COUNT, *segments), tf.float64)
         self.read = read
         self.metric_values = metric_values
-        rules = [Merge.SUM] * 3 + list(across)
+        rules = [Across.SUM] * 3 + list(across)
         self._rules = np.repeat([str(rule) for rule in rules], np.diff(self.layout.starts))
-        self.is_sum = self._rules == Merge.SUM
+        self.is_sum = self._rules == Across.SUM
         # To merge what is not a sum, `merged` needs each batch's values and its count.
         self.is_needed_by_batch = ~self.is_sum
         self.layout.value(self.is_needed_by_batch, COUNT)[:] = not self.is_sum.all()
+        self.is_carried = self._rules == Across.CARRIED
+        self._empty = np.zeros(self.layout.size)
+        for segment, rule, start in zip(segments, across, starts, strict=False):
+            if rule is Across.CARRIED:
+                self.layout.value(self._empty, segment)[...] = start
 
     def empty(self) -> "Totals":
-        return Totals(self, np.zeros(self.layout.size))
+        return Totals(self, self._empty.copy())
 
     def merged(self, earlier: Any, later: Any) -> Any:
         """The vector of two vectors' steps together. It takes tensors or arrays."""
@@ -53,10 +60,10 @@ class TotalsFormat:
             return earlier + later
         first, second = (examples_in(self.layout.value(each, COUNT)) for each in (earlier, later))
         options = {
-            Merge.MAX: tf.maximum(earlier, later),
-            Merge.MIN: tf.minimum(earlier, later),
-            Merge.MEAN: (earlier * first + later * second) / tf.maximum(first + second, 1),
-            Merge.LAST: later,
+            Across.MAX: tf.maximum(earlier, later),
+            Across.MIN: tf.minimum(earlier, later),
+            Across.CARRIED: later,
+            Across.LAST: later,
         }
         result = earlier + later
         for rule, value in options.items():
@@ -80,7 +87,11 @@ class Totals:
     def like(self, array: np.ndarray) -> Self:
         """The totals whose `array` was saved, or empty ones if the metrics have since changed."""
         fits = array.shape == self.array.shape
-        return dataclasses.replace(self, array=array if fits else np.zeros_like(self.array))
+        return dataclasses.replace(self, array=array) if fits else self.format.empty()  # type: ignore[return-value]
+
+    def following(self) -> Self:
+        """Totals of no steps, which go on from these: they keep any state that is carried."""
+        return self.like(np.where(self.format.is_carried, self.array, 0.0))
 
     @property
     def micro_batches(self) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from neurst_like.step.core import reduction
+from neurst_like.step.core import meetings, reduction
 from neurst_like.step.core.accumulation import CompiledPhase, accumulate
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.core.phase import REPORT, Carried, Finish, MicroBatches, Update
@@ -69,25 +69,27 @@ def train_step(
     early, so the loop over the phases is a recursion.
     """
     phase, *later = phases
+    carried = meetings.hold(phase, context.micro_batches, carried)  # 1. Find what needs the batch.
 
     def summed() -> Reduced:
-        inputs = phase.reader.read(context.micro_batches, carried)  # 1. Read the weights.
-        sums = accumulate(phase, inputs, context.micro_batches)  # 2. Add up the micro-batches.
-        return reduction.all_reduce(phase, sums, stop_flags)  # 3. Add up the replicas.
+        inputs = phase.reader.read(context.micro_batches, carried)  # 2. Read the weights.
+        sums = accumulate(phase, inputs, context.micro_batches)  # 3. Add up the micro-batches.
+        return reduction.all_reduce(phase, sums, stop_flags)  # 4. Add up the replicas.
 
     reduced = reduction.repeated_if_needed(phase, summed)
-    verdict = _verdict(phase, reduced)  # 4. Decide.
+    verdict = _verdict(phase, reduced)  # 5. Decide.
     verdict = context.before_update(verdict) if phase.trains else verdict
 
     def compute(finish: Finish, known: list[Carried], local: int) -> tuple[Update, Carried]:
         values = reduction.batch_values(phase, reduced, local)
-        return finish.compute(values, known[local])  # 5. Work out the update.
+        return finish.compute(values, known[local])  # 6. Work out the update.
 
     def update() -> StepResult:
         known = carried
         for finish in phase.finishes:
             work = functools.partial(compute, finish, known)
-            found = context.parameters.apply(finish, work, phase.compiles_update)  # 6. Apply it.
+            use_xla = phase.compiles_update and finish.suits_xla
+            found = context.parameters.apply(finish, work, use_xla)  # 7. Apply it.
             known = [old | new for old, new in zip(known, found, strict=True)]
         _tell_reducers_and_hooks(phase, reduced, context)
         if not later:

@@ -18,9 +18,11 @@ import tensorflow as tf
 from neurst_like import private
 from neurst_like.data.subgraphs import copy_ops, needed_ops
 from neurst_like.errors import ConfigError
-from neurst_like.step.graphs.traced import backward_ops
+from neurst_like.step.graphs.traced import PRODUCTS, backward_ops
 
-_PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv")
+DRAW_KEY_SCOPE = "draw_key"
+"""The name scope of the ops that make the key of a draw."""
+
 # Copying a look-up would copy its whole table. The others hold graphs of their own.
 _NEVER_COPIED = ("Gather", "If", "While", "Case", "PartitionedCall", "TensorList", "Placeholder")
 
@@ -41,7 +43,7 @@ def recomputing(function: Callable[..., dict]) -> Callable[..., dict]:
 def _rewire(ops: Sequence[tf.Operation]) -> None:
     place = {op: index for index, op in enumerate(ops)}
     backward = backward_ops(ops)
-    products = [op for op in ops if op in backward and op.type.startswith(_PRODUCTS)]
+    products = [op for op in ops if op in backward and op.type.startswith(PRODUCTS)]
     if not products:
         return
     forward = [op for op in ops if op.inputs and op not in backward]
@@ -65,7 +67,7 @@ def _rewire(ops: Sequence[tf.Operation]) -> None:
 
 def _segments(forward: Sequence[tf.Operation]) -> list[Sequence[tf.Operation]]:
     """Cuts near even distances, each where the fewest activations are alive: between blocks."""
-    count = round(math.sqrt(sum(op.type.startswith(_PRODUCTS) for op in forward)))
+    count = round(math.sqrt(sum(op.type.startswith(PRODUCTS) for op in forward)))
     place = {op: index for index, op in enumerate(forward)}
     last_read = {t.ref(): place[op] for op in forward for t in op.inputs if _is_activation(t)}
     alive = np.zeros(len(forward))
@@ -96,7 +98,9 @@ def _dropped(segment: Sequence[tf.Operation], forward: set[tf.Operation]) -> set
 
 
 def _seeds(segment: Sequence[tf.Operation]) -> set[str]:
-    return {op.inputs[0].name for op in segment if op.type == "StatelessRandomGetKeyCounter"}
+    """The keys of random draws, from which a mask is drawn again."""
+    keys = [op for op in segment if DRAW_KEY_SCOPE in op.name]
+    return {t.name for op in keys for t in op.outputs if any(c not in keys for c in t.consumers())}
 
 
 def _copies(

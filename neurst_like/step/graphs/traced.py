@@ -5,7 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from neurst_like import private
 from neurst_like.data.subgraphs import copy_ops, needed_ops
+from neurst_like.step.graphs.partition import markers
+
+PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv")
+"""How the types of the ops that do most of a model's arithmetic begin."""
 
 
 class Traced:
@@ -19,10 +24,35 @@ class Traced:
 
     def leaves(self, targets: Iterable[Any], given: Container[str]) -> list[tf.Tensor]:
         """Those of the tensors named in `given` that are needed to compute `targets`."""
-        targets = list(targets)
-        used = [*targets, *(tensor for op in needed_ops(targets, given) for tensor in op.inputs)]
-        found = {t.name: t for t in used if t.name in given and t.name not in self._captured}
-        return list(found.values())
+        found, seen = {}, set()
+        waiting = list(targets)[::-1]
+        while waiting:
+            item = waiting.pop()
+            if item.name in given:
+                found[item.name] = item
+            elif (op := getattr(item, "op", item)) not in seen:
+                seen.add(op)
+                waiting += reversed(op.inputs)
+        return [tensor for name, tensor in found.items() if name not in self._captured]
+
+    def needed(self, targets: Iterable[Any], given: Container[str]) -> list[tf.Operation]:
+        """The ops that make `targets` from the tensors named in `given`, in the graph's order."""
+        return needed_ops(targets, given)
+
+    def is_captured(self, tensor: tf.Tensor) -> bool:
+        """Whether it is an input that the function brings along, such as a look-up table."""
+        return tensor.name in self._captured
+
+    def suits_xla(self, targets: Iterable[Any], given: Container[str]) -> bool:
+        """Whether `targets` need only plain ops, on tensors of fixed shapes."""
+        tensors = [t for op in needed_ops(targets, given) for t in [*op.inputs, *op.outputs]]
+        return not any(
+            t.dtype == tf.string
+            or (t.name not in given and t.op.op_def.is_stateful)
+            or (t.name in given and not t.shape.is_fully_defined())
+            or "PyFunc" in t.op.type
+            for t in tensors
+        )
 
     def compute(self, targets: Sequence[Any], given: Mapping[str, Any]) -> list[tf.Tensor]:
         """In another graph: the tensors among `targets`, from the values in `given`."""
@@ -34,12 +64,21 @@ class Traced:
         self, ops: Sequence[tf.Operation], given: Mapping[str, Any], wanted: Sequence[str]
     ) -> list[tf.Tensor]:
         """In another graph: adds `ops`, fed by `given`, and returns the tensors `wanted`."""
-        return copy_ops(ops, self._library, given, wanted)
+        return copy_ops(ops, self._library, {**self._captured, **given}, wanted)
 
     def arguments(self, values: Any) -> dict[str, Any]:
         """The graph's inputs, in a call of the function on `values`."""
         names = [tensor.name for tensor in self.graph.inputs]
         return dict(zip(names, [*tf.nest.flatten(values), *self._captured.values()], strict=True))
+
+
+def has_custom_gradients() -> bool:
+    """Whether the graph that is being traced has any, those of `markers` aside. Eagerly, it may."""
+    if tf.executing_eagerly():
+        return True
+    graph = tf.compat.v1.get_default_graph().as_graph_def()
+    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    return any(private.has_custom_gradient(n) and markers.SCOPE not in n.name for n in nodes)
 
 
 def backward_ops(ops: Iterable[tf.Operation]) -> set[tf.Operation]:

@@ -23,6 +23,7 @@ Function = Callable[..., Any]
 _SLOW_ON_CPU = ("Conv2D", "Conv3D", "DepthwiseConv")
 _LEAST_VALUES = 50_000
 _UNSEEDED = ("Random", "TruncatedNormal", "Multinomial", "ParameterizedTruncatedNormal", "Rng")
+_UNSEEDED += ("SampleDistortedBoundingBox", "StatefulRandom")  # type: ignore[assignment]
 
 
 def compiled(function: Function, use_xla: bool, signature: Any = None) -> Function:
@@ -67,14 +68,19 @@ def op_types(function: Any) -> set[str]:
     return {node.op for body in bodies for node in body}
 
 
+def is_unseeded(op_type: str) -> bool:
+    """Whether such an op draws from a state of its own."""
+    return op_type.startswith(_UNSEEDED) or op_type.endswith("CandidateSampler")
+
+
 def unseeded_ops(function: Any) -> set[str]:
-    """The ops, with their lines, that draw from a state which no micro-batch's key controls."""
+    """The ops, with their lines, that draw from a state which the step's key doesn't control."""
     lines = {
         op.type: users_line(op.traceback)
         for op in function.graph.get_operations()
-        if op.type.startswith(_UNSEEDED)
+        if is_unseeded(op.type)
     }
-    return {name + lines.get(name, "") for name in op_types(function) if name.startswith(_UNSEEDED)}
+    return {name + lines.get(name, "") for name in op_types(function) if is_unseeded(name)}
 
 
 def should_help(model: keras.Model, function: Any) -> bool:

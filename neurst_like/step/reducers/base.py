@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from neurst_like.step.core.layout import ALIGNMENT
+from neurst_like.step.core.layout import ALIGNMENT, Layout
+from neurst_like.step.core.phase import Values
 from neurst_like.step.core.reducer import BucketSum, Exchange, Partial, Reducer, Total, all_finite
 
 
@@ -55,3 +56,26 @@ class GatheredRows(Reducer):
 
     def gathered(self, partials: Sequence[Partial], exchange: Exchange) -> Sequence[tf.Tensor]:
         return exchange.gather([partial[0] for partial in partials])
+
+
+class OrderedSum(GatheredRows):
+    """Adds up a few values with the same bits on any replicas: all get each micro-batch's."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout.size, layout.dtype)
+        self.segments = layout.segments
+        self._layout = layout
+
+    def pack(self, values: Values) -> list[Any]:
+        return [self._layout.join([values[segment] for segment in self.segments])[tf.newaxis]]
+
+    def reduce(self, partials: Sequence[Partial], exchange: Exchange) -> Sequence[Total]:
+        return exchange.each(
+            lambda _, rows: tf.reduce_sum(rows, 0), self.gathered(partials, exchange)
+        )
+
+    def is_finite(self, total: Total) -> tf.Tensor:
+        return all_finite(total)
+
+    def values(self, total: Total) -> list[tf.Tensor]:
+        return self._layout.split(tf.ensure_shape(total, [self._layout.size]))

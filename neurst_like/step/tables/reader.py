@@ -73,9 +73,9 @@ class TableReader(Reader):
             ]
         return [(own, local, fetched[local]) for local, own in enumerate(inputs)]
 
-    def for_micro_batch(self, read: Any, arrays: Tensors, key: tf.Tensor) -> Tensors:
+    def for_micro_batch(self, read: Any, arrays: Tensors, start: tf.Tensor) -> Tensors:
         inputs, local, fetched = read
-        ids, rows = self._ids_of(inputs, arrays, key), []
+        ids, rows = self._ids_of(inputs, arrays, start), []
         for table, own in zip(self._calls, ids, strict=True):
             own = _clipped(table, own)
             if near := fetched.get(id(table)):
@@ -86,8 +86,10 @@ class TableReader(Reader):
         shapes = [spec.shape for spec in self._row_specs]
         return [*inputs, *ids, *map(tf.ensure_shape, rows, shapes)]
 
-    def outside_step(self, local: int, inputs: Tensors, arrays: Tensors, key: tf.Tensor) -> Tensors:
-        ids = self._ids_of(inputs, arrays, key)
+    def outside_step(
+        self, local: int, inputs: Tensors, arrays: Tensors, start: tf.Tensor
+    ) -> Tensors:
+        ids = self._ids_of(inputs, arrays, start)
         lookups = list(zip(self._calls, ids, strict=True))
         if not (self._server and ids):
             return [*inputs, *ids, *(self.parameters.rows(*each, local) for each in lookups)]
@@ -103,15 +105,16 @@ class TableReader(Reader):
             found[index] = found[index][count:]
         return [*inputs, *ids, *rows]
 
-    def contribute(self, inputs: Tensors, arrays: Tensors, key: tf.Tensor) -> Values:
+    def contribute(self, inputs: Tensors, arrays: Tensors, start: tf.Tensor) -> Values:
         own, count = len(inputs) - 2 * len(self._calls), len(self._calls)
         ids, rows = inputs[own : own + count], inputs[own + count :]
-        values = super().contribute(inputs[:own], arrays, key)
+        values = super().contribute(inputs[:own], arrays, start)
         found = gathers.gathers_from([inputs[place] for place in self._places])
         for each, its_ids, its_rows in zip(found, ids, rows, strict=True):
-            gathers.redirect(each.ids, its_ids)  # XLA would draw random ids differently.
+            gathers.redirect(each.ids, its_ids)
             gathers.redirect(each.rows, its_rows)
-        if ids:  # A wrong id makes the step not finite, which all ranks learn of, and none applies.
+        # A wrong id makes the step not finite, which all ranks learn of, and none applies.
+        if ids and LOSS in values:
             checks = [tf.reduce_all(each) for each in map(layers.in_range, self._calls, ids)]
             loss = values[LOSS]
             values[LOSS] = tf.where(tf.reduce_all(checks), loss, tf.constant(np.nan, loss.dtype))
@@ -119,11 +122,11 @@ class TableReader(Reader):
 
     def raise_own_fault(self, blocks: list[Block], index: int, step: int) -> None:
         faults: list[Any] = []
-        inputs = self.inputs(0, None)
+        inputs = self.inputs(0, self.trial({}))
         for block in blocks:
             for number in range(*block.bounds[index : index + 2].numpy()):
                 arrays = self.spec.unpack(block, tf.constant(number))
-                ids = self._ids_of(inputs, arrays, block.keys[number])
+                ids = self._ids_of(inputs, arrays, block.starts[number])
                 faults += map(layers.out_of_range, self._calls, [own.numpy() for own in ids])
         for found in self._backend.peers.all_gather_object([f for f in faults if f][:1]):
             if found:
@@ -133,8 +136,8 @@ class TableReader(Reader):
         """A function that gives the ids of each lookup, and the lookups as they were traced."""
         found: list[gathers.Gather] = []
 
-        def with_zeros(inputs: Tensors, arrays: Tensors, key: tf.Tensor) -> None:
-            self.phase.contribute(inputs, arrays, key)
+        def with_zeros(inputs: Tensors, arrays: Tensors, start: tf.Tensor) -> None:
+            self.phase.contribute(inputs, arrays, start)
             found[:] = gathers.gathers_from([inputs[place] for place in self._places])
             for _, ids, rows in found:  # Later ids may follow the shape of these rows.
                 shape = tf.concat([tf.shape(ids), rows.shape[-1:]], 0)
@@ -164,8 +167,8 @@ class TableReader(Reader):
         """For each table that is used, the distinct ids of one replica's micro-batches, sorted."""
 
         def more(index: tf.Tensor, found: Tensors) -> tuple[tf.Tensor, list[tf.Tensor]]:
-            arrays, key = self.spec.unpack(block, index), tf.gather(block.keys, index)
-            new = self._by_table(self._ids_of(inputs, arrays, key))
+            arrays, start = self.spec.unpack(block, index), tf.gather(block.starts, index)
+            new = self._by_table(self._ids_of(inputs, arrays, start))
             return index + 1, [tf.concat(pair, 0) for pair in zip(found, new, strict=True)]
 
         count, end = len(self._used), tf.gather(block.bounds, step + 1)

@@ -1,58 +1,179 @@
-"""Makes every random draw in a step follow the micro-batch's key, or stand still for a probe."""
+"""Draws random numbers that follow a seed and each number's coordinates, and nothing else.
 
+A number is a hash of those. So a micro-batch that knows its examples' places draws its rows of the
+whole batch's draw, whatever the padding, the device and the compiler. TensorFlow's own samplers
+count through a whole tensor, and differ with XLA and without.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-Samplers = dict[str, Callable[..., tf.Tensor]]
+from neurst_like.data.order import scramble
+from neurst_like.step.graphs.recompute import DRAW_KEY_SCOPE
+
+Samplers = dict[str, Callable[..., Any]]
+
+_MANTISSA_BITS = {tf.bfloat16: 7, tf.float16: 10, tf.float32: 23, tf.float64: 52}
+_BELOW_TWO_DEVIATIONS = (1 + math.erf(-math.sqrt(2))) / 2
 
 
-def seeded_samplers(seed: Callable[[], tf.Tensor]) -> Samplers:
-    """For each op behind `tf.random.*` and `tf.image.random_*`, a stateless one in its place."""
+def keyed_samplers() -> Samplers:
+    """In place of the ops behind `keras.random`, `tf.random.stateless_*` and `Generator`."""
+
+    def sampler(draw: Callable[[Any, tf.Tensor, tf.DType], tf.Tensor]) -> Callable[..., tf.Tensor]:
+        return lambda shape, key, counter, dtype=tf.float32, **_: draw(
+            shape, _one_word(key, counter), tf.as_dtype(dtype)
+        )
+
+    def integers(shape: Any, key: Any, counter: Any, minval: Any, maxval: Any, **_: Any) -> Any:
+        low = tf.convert_to_tensor(minval)
+        span = tf.cast(tf.convert_to_tensor(maxval, low.dtype) - low, tf.uint64)
+        return low + tf.cast(_long_bits(shape, _one_word(key, counter)) % span, low.dtype)
+
+    return {
+        "stateless_random_get_key_counter": lambda seed, **_: key_and_counter(seed),
+        "stateless_random_uniform_v2": sampler(_uniform),
+        "stateless_random_normal_v2": sampler(lambda *arguments: _normal(*arguments, 0.0)),
+        "stateless_truncated_normal_v2": sampler(lambda *a: _normal(*a, _BELOW_TWO_DEVIATIONS)),
+        "stateless_random_uniform_int_v2": integers,
+        "stateless_random_uniform_full_int_v2": sampler(
+            lambda shape, key, dtype: tf.cast(_long_bits(shape, key), dtype)
+        ),
+        "stateless_multinomial": _categorical,
+    }
+
+
+def seeded_samplers(seed: Callable[[int | None], tf.Tensor]) -> Samplers:
+    """For each op behind `tf.random.*` and `tf.image.random_*`, a stateless one in its place.
+
+    `seed` takes the seed that the op was given, if any.
+    """
     random = tf.random
+
+    def of(options: dict[str, Any]) -> tf.Tensor:
+        return seed(options.get("seed2") or None)
+
     return {
-        "random_standard_normal": lambda shape, dtype, **_: random.stateless_normal(
-            shape, seed(), dtype=dtype
+        "get_seed": lambda op_seed: (0, 0 if op_seed is None else op_seed % 2**31 + 1),
+        "random_standard_normal": lambda shape, dtype, **k: random.stateless_normal(
+            shape, of(k), dtype=dtype
         ),
-        "truncated_normal": lambda shape, dtype, **_: random.stateless_truncated_normal(
-            shape, seed(), dtype=dtype
+        "truncated_normal": lambda shape, dtype, **k: random.stateless_truncated_normal(
+            shape, of(k), dtype=dtype
         ),
-        "random_uniform": lambda shape, dtype, **_: random.stateless_uniform(
-            shape, seed(), dtype=dtype
+        "random_uniform": lambda shape, dtype, **k: random.stateless_uniform(
+            shape, of(k), dtype=dtype
         ),
-        "random_uniform_int": lambda shape, low, high, **_: random.stateless_uniform(
-            shape, seed(), low, high, low.dtype
+        "random_uniform_int": lambda shape, low, high, **k: random.stateless_uniform(
+            shape, of(k), low, high, low.dtype
         ),
-        "multinomial": lambda logits, count, output_dtype, **_: random.stateless_categorical(
-            logits, count, seed(), output_dtype
+        "multinomial": lambda logits, count, output_dtype, **k: _categorical(
+            logits, count, of(k), output_dtype
         ),
-        "random_shuffle": lambda value, **_: tf.gather(
-            value, tf.argsort(random.stateless_uniform(tf.shape(value)[:1], seed()))
+        "random_shuffle": lambda value, **k: tf.gather(
+            value, tf.argsort(random.stateless_uniform(tf.shape(value)[:1], of(k), dtype="float64"))
         ),
-        "random_gamma": lambda shape, alpha, **_: random.stateless_gamma(
-            _with_shape_of(shape, alpha), seed(), alpha, dtype=alpha.dtype
+        "random_gamma": lambda shape, alpha, **k: random.stateless_gamma(
+            _with_shape_of(shape, alpha), of(k), alpha, dtype=alpha.dtype
         ),
-        "random_poisson_v2": lambda shape, rate, dtype, **_: random.stateless_poisson(
-            _with_shape_of(shape, tf.convert_to_tensor(rate)), seed(), rate, dtype
+        "random_poisson_v2": lambda shape, rate, dtype, **k: random.stateless_poisson(
+            _with_shape_of(shape, tf.convert_to_tensor(rate)), of(k), rate, dtype
         ),
     }
 
 
-def constant_samplers() -> Samplers:
-    """Stand-ins for the stateless ops that give every example the same numbers in any batch."""
+def key_and_counter(seed: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """What a sampler takes, from a seed of two integers."""
+    with tf.name_scope(DRAW_KEY_SCOPE):
+        high, low = tf.unstack(tf.cast(tf.cast(seed, tf.int64), tf.uint64), 2)
+        return (high * _odd(0) + low)[tf.newaxis], tf.zeros([2], tf.uint64)
 
-    def constant(value: float) -> Callable[..., tf.Tensor]:
-        return lambda shape, dtype, **_: tf.fill(shape, tf.cast(value, dtype))
 
-    return {
-        "stateless_random_normal_v2": constant(0.5),
-        "stateless_truncated_normal_v2": constant(0.5),
-        "stateless_random_uniform_v2": constant(0.99),  # So that dropout drops nothing.
-        "stateless_random_uniform_int_v2": lambda shape, minval, maxval, **_: tf.fill(
-            shape, minval + (maxval - minval) // 2
-        ),
-    }
+def _one_word(key: Any, counter: Any) -> tf.Tensor:
+    with tf.name_scope(DRAW_KEY_SCOPE):
+        words = tf.concat([key, counter], 0)
+        return _mixed(
+            tf.reduce_sum(words * np.array(list(map(_odd, range(1, 1 + words.shape[0])))))
+        )
+
+
+def _uniform(shape: Any, key: tf.Tensor, dtype: tf.DType, offset: float = 0.0) -> tf.Tensor:
+    """From 0 up to 1, in as many even steps as `dtype` can hold, and moved by `offset` of one."""
+    bits = _long_bits(shape, key) if dtype == tf.float64 else _short_bits(shape, key)
+    kept = _MANTISSA_BITS[dtype]
+    top = tf.bitwise.right_shift(bits, bits.dtype.size * 8 - kept)
+    # Through the signed type, which processors convert to floats faster.
+    steps = tf.cast(top, tf.int64 if dtype == tf.float64 else tf.int32)
+    steps = tf.cast(steps, dtype)
+    return (steps + offset if offset else steps) * 2.0**-kept
+
+
+def _normal(shape: Any, key: tf.Tensor, dtype: tf.DType, tail: float) -> tf.Tensor:
+    """Without the share `tail` at each end."""
+    even = _uniform(shape, key, dtype if dtype == tf.float64 else tf.float32, 0.5)
+    return tf.cast(tf.math.ndtri(tail + even * (1 - 2 * tail) if tail else even), dtype)
+
+
+def _categorical(
+    logits: Any, num_samples: Any, seed: Any, output_dtype: Any, **_: Any
+) -> tf.Tensor:
+    """Where an even draw falls among each row's cumulative probabilities."""
+    bounds = tf.cumsum(tf.nn.softmax(tf.cast(logits, tf.float64)), 1)
+    shape = tf.stack([tf.shape(logits)[0], num_samples])
+    even = _uniform(shape, _one_word(*key_and_counter(seed)), tf.float64) * bounds[:, -1:]
+    found = tf.raw_ops.UpperBound(sorted_inputs=bounds, values=even)
+    return tf.cast(found, output_dtype or tf.int64)
+
+
+def _long_bits(shape: Any, key: tf.Tensor) -> tf.Tensor:
+    """64 bits for each entry."""
+    return _mixed(sum(_coordinates(shape), key))
+
+
+def _short_bits(shape: Any, key: tf.Tensor) -> tf.Tensor:
+    """32 bits for each entry, of which the high ones are good.
+
+    Rows and columns are hashed apart, so only a few ops on 32 bits have the full size.
+    """
+    *leading, last = _coordinates(shape) or [tf.zeros([], tf.uint64)]
+    rows, columns = _mixed(sum(leading, key)), _mixed(last + key * _odd(0))
+    low, high, columns = (
+        tf.cast(each, tf.uint32) for each in (rows, tf.bitwise.right_shift(rows, 32), columns)
+    )
+    bits = tf.bitwise.bitwise_xor(low, columns) * np.uint32(0x85EBCA6B)
+    return _folded(bits, 16) * tf.bitwise.bitwise_or(high, 1)
+
+
+def _coordinates(shape: Any) -> list[tf.Tensor]:
+    """For each axis, its indices times a number of its own, shaped to broadcast."""
+    shape = tf.convert_to_tensor(shape, dtype_hint=tf.int32)
+    lengths = tf.unstack(tf.cast(shape, tf.int32)) if shape.shape[0] else []
+    static = tf.get_static_value(shape, partial=True)
+    terms = []
+    for axis, length in enumerate(lengths):
+        known = None if static is None else static[axis]
+        indices = tf.cast(tf.range(length if known is None else int(known)), tf.uint64)
+        after = [tf.newaxis] * (len(lengths) - 1 - axis)
+        terms.append((indices * _odd(4 + axis))[(slice(None), *after)])
+    return terms
+
+
+def _mixed(bits: tf.Tensor) -> tf.Tensor:
+    """SplitMix64's finaliser, as in `scramble`."""
+    bits = _folded(bits, 30) * np.uint64(0xBF58476D1CE4E5B9)
+    return _folded(_folded(bits, 27) * np.uint64(0x94D049BB133111EB), 31)
+
+
+def _folded(bits: tf.Tensor, shift: int) -> tf.Tensor:
+    return tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, shift))
+
+
+def _odd(number: int) -> np.uint64:
+    return scramble(number)[0] | np.uint64(1)
 
 
 def _with_shape_of(shape: Any, parameter: tf.Tensor) -> tf.Tensor:

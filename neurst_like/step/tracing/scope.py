@@ -1,9 +1,10 @@
-"""The scope in which a model runs on one micro-batch."""
+"""The scope in which a model runs on a batch."""
 
+import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import keras
@@ -17,22 +18,23 @@ from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.graphs.user_lines import users_line
 from neurst_like.step.tracing import control_flow, lookups, randomness
 
+_PRIVATE_SEEDS = itertools.count(1_900_000_001)
+
 
 class KeyedScope(keras.StatelessScope):
-    """Holds each variable as a tensor, and derives all randomness from the micro-batch's key.
+    """Holds each variable as a tensor, and derives all randomness from the step's key.
 
-    Assignments stay in the scope. Seed generators are numbered in order of first use, so those of
+    Assignments stay in the scope. Seeds are numbered in order of first use, so the generators of
     the model, of the task and Keras's global one are all covered, and none has a state to save.
+    Generators that were given one seed have one number, and so draw alike.
 
     Args:
         mapping: Variables, each with its value.
-        key: Two integers. With None, random ops give constants, so that batches can be compared.
-        generator: A generator that is used for nothing else, to seed the ops that have no seed.
+        key: Two integers.
         parameters: They say which of the variables are tables, whose values are only stand-ins.
 
     Attributes:
         assigned: The variables that have been assigned, by id, seed generators aside.
-        lines: For each of those and each added loss, by id, the line of the user's that made it.
     """
 
     state_mapping: dict[int, tf.Tensor]
@@ -40,8 +42,7 @@ class KeyedScope(keras.StatelessScope):
     def __init__(
         self,
         mapping: Sequence[tuple[keras.Variable, Any]],
-        key: tf.Tensor | None,
-        generator: keras.random.SeedGenerator,
+        key: tf.Tensor,
         parameters: Parameters | None = None,
     ) -> None:
         self._parameters = parameters
@@ -49,10 +50,10 @@ class KeyedScope(keras.StatelessScope):
         self.state_mapping |= {id(v): value for v, value in mapping if self.is_table(v)}
         self._lookups = lookups.Lookups()
         self.assigned: control_flow.Assigned = {}
-        self.lines: dict[int, str] = {}
         self._key = key
-        self._generator = generator
-        self._first_seeds: dict[int, tf.Tensor] = {}
+        self._generator = _unseeded_ops_generator()
+        self._first_seeds: dict[Hashable, tf.Tensor] = {}
+        self._draws: collections.Counter[int] = collections.Counter()
         self._graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         self._tapes: list[tf.GradientTape] = []
         self._versions: dict[int, list[tf.Tensor]] = {}
@@ -60,11 +61,12 @@ class KeyedScope(keras.StatelessScope):
         self._inner: control_flow.Assigned | None = None
 
     def __enter__(self) -> Self:
-        samplers = randomness.seeded_samplers(self._generator.next)
-        samplers |= randomness.constant_samplers() if self._key is None else {}
+        samplers = randomness.seeded_samplers(self._seed_for) | randomness.keyed_samplers()
         places = patches.STATEFUL_SAMPLERS | patches.STATELESS_SAMPLERS
         for name, sampler in samplers.items():
             self.intercept(places[name], lambda _, *a, f=sampler, **k: f(*a, **k))
+        self.intercept(patches.GENERATOR_KEY, self._generators_key)
+        self.intercept(patches.GENERATOR_BINOMIAL, self._generators_binomial)
         self.intercept(patches.COND, functools.partial(control_flow.cond, self))
         self.intercept(patches.WHILE_LOOP, functools.partial(control_flow.while_loop, self))
         super().__enter__()
@@ -133,9 +135,10 @@ class KeyedScope(keras.StatelessScope):
             raise lookups.used_whole(variable.path + users_line())
         value = super().get_current_value(variable)
         if value is None and private.is_seed_state(variable):
-            if id(variable) not in self._first_seeds:
-                self._first_seeds[id(variable)] = self._next_seed(variable.dtype)
-            return self._first_seeds[id(variable)]
+            return tf.cast(
+                self._first_seed(_given_seed(private.storage(variable)) or id(variable)),
+                variable.dtype,
+            )
         return value
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
@@ -144,7 +147,6 @@ class KeyedScope(keras.StatelessScope):
             raise lookups.used_whole(variable.path + users_line())
         is_seed = private.is_seed_state(variable)
         if not is_seed:
-            self.lines[id(variable)] = self.lines.get(id(variable)) or users_line()
             value = tf.stop_gradient(value)  # As with a real variable.
         if self._inner is not None:
             self._inner[id(variable)] = variable
@@ -153,10 +155,6 @@ class KeyedScope(keras.StatelessScope):
         if not is_seed:
             self.assigned[id(variable)] = variable
         self.replace(variable, value)
-
-    def add_loss(self, loss: tf.Tensor) -> None:
-        self.lines[id(loss)] = users_line()
-        super().add_loss(loss)
 
     def replace(self, variable: keras.Variable, value: tf.Tensor) -> None:
         """Gives `variable` a new value, which the tapes that watch the variable follow."""
@@ -204,13 +202,62 @@ class KeyedScope(keras.StatelessScope):
 
         return list(map(total, sources, differentiate(list(map(tensors, sources)))))
 
-    def _next_seed(self, dtype: str) -> tf.Tensor:
-        bits = int(scramble(len(self._first_seeds))[0])
-        # In the scope's own graph: first use may be in a branch, and the next use outside it.
-        with self._graph.as_default() if self._graph else contextlib.nullcontext():
-            salt = tf.constant([bits >> 34, bits & 0x3FFFFFFF], tf.int64)
-            key = salt if self._key is None else tf.bitwise.bitwise_xor(self._key, salt)
-            return tf.cast(key, dtype)
+    def _first_seed(self, given: Hashable) -> tf.Tensor:
+        """What stands in this step for the seed `given`."""
+        if given not in self._first_seeds:
+            bits = int(scramble(len(self._first_seeds))[0])
+            # In the scope's own graph: first use may be in a branch, and the next use outside it.
+            with self._graph.as_default() if self._graph else contextlib.nullcontext():
+                salt = tf.constant([bits >> 34, bits & 0x3FFFFFFF], tf.int64)
+                self._first_seeds[given] = tf.bitwise.bitwise_xor(self._key, salt)
+        return self._first_seeds[given]
+
+    def _seed_for(self, op_seed: int | None) -> tf.Tensor:
+        """As in a `tf.function`, ops with one seed draw alike. In a loop each round draws anew."""
+        if op_seed is None or self.is_nested:
+            return self._generator.next()
+        return self._first_seed(("op", op_seed))
+
+    def _generators_seed(self, generator: tf.random.Generator) -> tf.Tensor:
+        """The next seed of a `tf.random.Generator`, whose own state is left as it is."""
+        if self.is_nested:
+            return self._generator.next()
+        self._draws[id(generator)] += 1
+        given = _given_seed(generator.state, whole=True) or id(generator)
+        return self._first_seed(("generator", given, self._draws[id(generator)]))
+
+    def _generators_key(self, _: Any, generator: tf.random.Generator, shape: Any) -> Any:
+        return randomness.key_and_counter(self._generators_seed(generator))
+
+    def _generators_binomial(
+        self,
+        _: Any,
+        generator: Any,
+        shape: Any,
+        counts: Any,
+        probs: Any,
+        dtype: Any = tf.int32,
+        **__: Any,
+    ) -> tf.Tensor:
+        seed = self._generators_seed(generator)
+        return tf.random.stateless_binomial(shape, seed, counts, probs, dtype)
+
+
+def private_generator() -> keras.random.SeedGenerator:
+    """One that draws like no other: its seed is above those that Keras makes up."""
+    with tf.init_scope(), private.outside_stateless_scope(), private.outside_strategy():
+        return keras.random.SeedGenerator(next(_PRIVATE_SEEDS))
+
+
+_unseeded_ops_generator = functools.cache(private_generator)
+
+
+def _given_seed(state: tf.Variable | None, whole: bool = False) -> tuple[int, ...] | None:
+    """The seed in a generator's state. Keras's counts its draws after that. None if it is unbuilt."""
+    if state is None:
+        return None
+    with tf.init_scope():
+        return tuple(state.numpy().tolist()[: None if whole else 1])
 
 
 def _refuse_stray_optimizer(*_: Any, **__: Any) -> None:

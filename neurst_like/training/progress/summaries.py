@@ -23,7 +23,7 @@ class Summaries:
         self._step_cache = step_cache
         self._observer = observer
         self._sink = sink
-        step_cache.current.take_totals()  # A `fit` that was interrupted may have left some.
+        step_cache.current.clear_totals()  # A `fit` that was interrupted may have left some.
         self._epoch = step_cache.current.totals  # This epoch's steps, up to the last line.
         self._warned = False
 
@@ -44,6 +44,7 @@ class Summaries:
         if not validation and (totals := self._epoch + self._step_cache.current.totals):
             totals.leave_in_metrics()
         logs, self._epoch = self.logs(validation), self._epoch.format.empty()
+        self._step_cache.current.clear_totals()
         return logs
 
     def write(self, step: int, rate: float, validation: Logs) -> None:

@@ -1,0 +1,39 @@
+"""Private names of the graphs that TensorFlow traces, and of the functions that they call."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+from tensorflow.python.ops import cond_v2, control_flow_util_v2, while_v2
+
+_NOT_COPIED = ("_class", "_output_shapes", "_gradient_op_type")
+
+
+def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """Adds an op like `op`, and of its name, to the graph that is being traced."""
+    attributes = {key: value for key, value in op.node_def.attr.items() if key not in _NOT_COPIED}
+    graph, dtypes = tf.compat.v1.get_default_graph(), [tensor.dtype for tensor in op.outputs]
+    with graph.device(op.device) if op.device else graph.as_default():
+        return graph._create_op_internal(op.type, list(inputs), dtypes, None, op.name, attributes)
+
+
+def share_functions(graph: tf.Graph) -> None:
+    """Lets the graph that is being traced call the functions that `graph` calls."""
+    for function in list(graph._functions.values()):
+        tf.compat.v1.get_default_graph()._add_function_recursive(function)
+
+
+def inner_graphs(op: tf.Operation) -> list[tf.Graph]:
+    """A loop's test and body, the branches of a choice, or the function of a call."""
+    kind = op.type.removeprefix("Stateless").removeprefix("Stateful")
+    if kind == "While":
+        return [while_v2._get_graph(op, name, f"_{name}_graph") for name in ("cond", "body")]
+    if kind in ("If", "Case"):
+        return list(cond_v2.get_func_graphs(op))
+    if kind == "PartitionedCall":
+        shapes = [tensor.shape for tensor in op.inputs]
+        return [control_flow_util_v2.get_func_graph(op, shapes, op.get_attr("f").name)]
+    return []
+
+
+def has_custom_gradient(node: tf.compat.v1.NodeDef) -> bool:
+    return "_gradient_op_type" in node.attr

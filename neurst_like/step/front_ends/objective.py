@@ -1,0 +1,212 @@
+"""The step that we write for a model: one loss, from an `Objective`, and one optimizer."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from neurst_like import private
+from neurst_like.api.source import Batch
+from neurst_like.api.task import Objective
+from neurst_like.data.feed import BatchSpec, as_tensors
+from neurst_like.step.class_weights import ClassWeights
+from neurst_like.step.core import loss_scale
+from neurst_like.step.core.layout import LOSS, WEIGHT, AppliedBy, Segment, sum_dtype
+from neurst_like.step.core.merge import Merge
+from neurst_like.step.core.parameters import Parameters
+from neurst_like.step.core.phase import Carried, Finish, Phase, StepPlan, Update, Values, shared
+from neurst_like.step.core.totals import Logs, TotalsFormat
+from neurst_like.step.front_ends import penalties
+from neurst_like.step.front_ends.base import FrontEnd, Mapped, Mode, build_optimizer
+from neurst_like.step.graphs.traced import has_custom_gradients
+from neurst_like.step.keras_objective import KerasObjective
+from neurst_like.step.options import StepOptions
+from neurst_like.step.planning.capture import Capture, Score
+from neurst_like.step.planning.metrics import MetricState
+from neurst_like.step.planning.phases import Scaling
+from neurst_like.step.tracing.scope import private_generator
+from neurst_like.step.transforms.patterns import frozen_ids
+
+
+class ObjectiveStep(FrontEnd):
+    """`class_weights` apply in training only."""
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        options: StepOptions,
+        class_weights: ClassWeights | None,
+        objective: Objective,
+        optimizer: keras.Optimizer,
+    ) -> None:
+        super().__init__(parameters, options, class_weights)
+        self.optimizers = {"optimizer": optimizer}
+        self._objective, self._optimizer = objective, optimizer
+        with private.outside_strategy():
+            self._own_metrics = list(objective.metrics())
+        self._seed = private_generator()
+        self._layer_metrics: list[keras.Metric] = []
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        return [*self._own_metrics, *self._layer_metrics]
+
+    def logged_names(self, training: bool) -> list[str]:
+        return ["loss", *self._metric_results(list(self._metric_starts.values()))]
+
+    def run(
+        self, mode: Mode, mapping: Mapped, batch: Any, key: tf.Tensor
+    ) -> tuple[Capture, Mapping]:
+        metrics, trained = self._metric_variables, self._trained if mode.training else []
+        with Capture(self.parameters, mapping, key, mode.groups, metrics, self.frozen) as capture:
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                capture.watch(tape, trained)
+                capture.score = target, weight = self._score(capture, batch, mode.training)
+                # A backward pass is linear, so the summed loss's gradient can be divided later,
+                # when the batch's weight is known. A custom gradient or float16 needs the true one.
+                scale = loss_scale.current(self._optimizer) if self._optimizer.built else None
+                is_true = mode.training and (scale is not None or has_custom_gradients())
+                if is_true:
+                    scale = tf.cast(1 if scale is None else scale, target.dtype)
+                    target = tf.math.divide_no_nan(target, weight) * scale
+            if mode.training:
+                gradients = capture.gradients(functools.partial(tape.gradient, target), trained)
+                pairs = zip(gradients, trained, strict=True)
+                summed = [(_times(g, v, weight / scale) if is_true else g, v) for g, v in pairs]
+                capture.apply(self._optimizer, summed, Merge.WEIGHTED)
+            capture.finish()
+        return capture, {}
+
+    @property
+    def _variables(self) -> list[keras.Variable]:
+        is_scaled = loss_scale.is_dynamic(self._optimizer) and self._optimizer.built
+        return [*self.model.weights, *([self._optimizer.dynamic_scale] if is_scaled else [])]
+
+    @property
+    def _trained(self) -> list[keras.Variable]:
+        return [w for w in self.model.trainable_weights if id(w) not in self.frozen]
+
+    def _all_metrics(self) -> Sequence[keras.Metric]:
+        return self.metrics
+
+    def _score(self, capture: Capture, batch: Any, training: bool) -> Score:
+        """Calls the model, and updates the metrics."""
+        objective, class_weights = self._objective, self._class_weights if training else None
+        if class_weights and isinstance(objective, KerasObjective):
+            batch, class_weights = class_weights.as_sample_weights(batch), None
+        x, y, sample_weight = objective.prepare(batch, self._seed, training)
+        prediction = self.model(x, training=training)
+        loss_weight = (
+            class_weights(y, prediction, sample_weight) if class_weights else sample_weight
+        )
+        loss, weight = objective.loss(y, prediction, loss_weight)
+        weight = tf.stop_gradient(tf.cast(weight, loss.dtype))
+        if added := [tf.reduce_sum(tf.cast(each, loss.dtype)) for each in capture.losses]:
+            loss += weight * sum(added[1:], added[0])
+        objective.update_metrics(self._own_metrics, y, prediction, sample_weight)
+        return Score(loss, weight)
+
+    def _build(self, examples: Batch, training: bool) -> None:
+        few = as_tensors(examples)
+        with self.parameters.building():
+            with private.outside_strategy():
+                x, y, weight = self._objective.prepare(few, self._seed, False)
+            if not self.model.built or not self.model.weights:
+                with self.parameters.backend.scope():
+                    self.model(x, training=False)
+            with private.outside_strategy():
+                with keras.StatelessScope():
+                    prediction = self.model(x, training=False)
+                self._objective.loss(y, prediction, weight)
+                self._objective.update_metrics(self._own_metrics, y, prediction, weight)
+        self._layer_metrics = private.layer_metrics(self.model)
+
+    def _prepare_training(self) -> None:
+        self.frozen = frozen_ids(self.model.weights, self.options.freeze_variables)
+        build_optimizer(self._optimizer, self._trained, self.parameters, self.options)
+
+    def _totals(self, training: bool, state: MetricState, *_: Any) -> TotalsFormat:
+        def read(values: Mapping[Segment, np.ndarray]) -> Logs:
+            loss = float(values[LOSS] / values[WEIGHT]) if values[WEIGHT] else 0.0
+            if not training:
+                trainable = self.model.trainable_weights
+                loss += float(penalties.penalty(trainable, trainable))
+            return {"loss": loss, **self._metric_results(state.paired(values))}
+
+        return TotalsFormat(state.segments, state.across, state.starts, read, state.paired)
+
+    def _training_plan(
+        self, make: Callable[[Scaling], list[Any]], totals: TotalsFormat
+    ) -> StepPlan:
+        (phase,) = make(Scaling(is_scaled=False, may_overflow=False, adds_penalties=True))
+        first, *others = phase.finishes
+        first = penalties.added_to(
+            first._replace(optimizer=self._optimizer), self.model, self._trained
+        )
+        phase = dataclasses.replace(phase, finishes=[first, *others], trains=True)
+        back_off = functools.partial(loss_scale.back_off, self._optimizer)
+        return StepPlan([phase], totals, self._trained, back_off)
+
+    def _eager_plan(self, mode: Mode, spec: BatchSpec) -> StepPlan:
+        state, variables = self._metric_state(), self._variables
+        totals, assignments = self._totals(mode.training, state), []
+
+        def contribute(inputs: Sequence[tf.Tensor], arrays: Sequence[tf.Tensor], _: Any) -> Values:
+            *values, key, report = inputs
+            before = state.before({s: totals.layout.value(report, s) for s in state.segments})
+            mapping = list(zip([*variables, *state.variables], [*values, *before], strict=True))
+            capture, _ = self.run(mode, mapping, spec.nest(arrays), key)
+            assignments[:] = [
+                (m.variable, m.value) for write in capture.writes for m in write.state
+            ]
+            found = dict(zip((LOSS, WEIGHT), capture.score or (), strict=True))
+            found |= state.reported([capture.state_mapping[id(v)] for v in state.variables])
+            for index, mark in enumerate(capture.gradient_marks):
+                applied_by = (
+                    None if mark.variable.regularizer else AppliedBy(self._optimizer, False)
+                )
+                segment = Segment.of(
+                    "gradient", mark.variable, index, mark.merge, applied_by=applied_by
+                )
+                found[segment] = mark.marked
+            return found
+
+        def update(values: Values, carried: Carried) -> tuple[Update, Carried]:
+            pairs = [(s.variable, value) for s, value in values.items() if s.kind == "gradient"]
+            cast = [(v, tf.cast(g, v.dtype) if tf.is_tensor(g) else g) for v, g in pairs]
+            return Update(assignments, cast), {}
+
+        phase = Phase(
+            contribute, variables, shared(totals), None, [Finish(update)], sum_dtype(variables)
+        )
+        if not mode.training:
+            return StepPlan([phase], totals)
+        return self._training_plan(lambda _: [phase], totals)
+
+    def _metric_results(self, mapping: Mapped) -> dict[str, Any]:
+        """Each metric's value, were its variables to hold those of `mapping`."""
+        values: dict[str, Any] = {}
+        with private.outside_strategy(), keras.StatelessScope(mapping):
+            for metric in self.metrics:
+                result = metric.result()
+                named = result if isinstance(result, dict) else {metric.name: result}
+                values |= {k: keras.ops.convert_to_numpy(v).tolist() for k, v in named.items()}
+        return values
+
+
+def _times(gradient: Any, variable: keras.Variable, factor: tf.Tensor) -> Any:
+    if gradient is None or variable.overwrite_with_gradient:
+        return gradient
+    factor = tf.cast(factor, gradient.dtype)
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient * factor
+    if gradient.values.op.type == "ConcatV2" if tf.is_symbolic_tensor(gradient.values) else False:
+        *parts, axis = gradient.values.op.inputs  # Of several lookups, which must stay apart.
+        values = tf.concat([part * factor for part in parts], axis)
+    else:
+        values = gradient.values * factor
+    return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)

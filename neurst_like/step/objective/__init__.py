@@ -1,1 +1,0 @@
-"""The step that we write for a model: one loss, from an `Objective`, and one optimizer."""

@@ -1,1 +1,0 @@
-"""Runs a model's own `train_step` and `test_step` as phases, with no change to its code."""

@@ -1,0 +1,1 @@
+"""Traces a step on the whole batch, and plans the phases that take it on micro-batches."""
