@@ -34,7 +34,7 @@ def predictions(
     rounds = Rounds(in_batches(data, rows), backend, CollectiveKind.EVALUATE, 0, rows, None)
     for _, own in rounds.whole_batches(_BATCHES_A_ROUND * backend.topology.processes):
         mine = []
-        for number, (batch,), _ in own:
+        for number, (batch,), *_ in own:
             mine.append((number, _checked(task, task.predict(model, batch), batch)))
             observer.tick()
         shares = itertools.chain.from_iterable(backend.peers.all_gather_object(mine))
