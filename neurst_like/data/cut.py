@@ -2,14 +2,15 @@
 
 import dataclasses
 import itertools
-from typing import NamedTuple, Self
+from typing import Self
 
 from neurst_like.errors import ConfigError
 
 MAX_GLOBAL_BATCH_SIZE = 1 << 24  # Beyond this, float32 can't count the examples of a step.
 
 
-class Cutting(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Cutting:
     """What holds for the cuts of all the batches that one traced step is to take.
 
     Attributes:

@@ -13,7 +13,19 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
     attributes = {key: value for key, value in op.node_def.attr.items() if key not in _NOT_COPIED}
     graph, dtypes = tf.compat.v1.get_default_graph(), [tensor.dtype for tensor in op.outputs]
     with graph.device(op.device) if op.device else graph.as_default():
-        return graph._create_op_internal(op.type, list(inputs), dtypes, None, op.name, attributes)
+        made = graph._create_op_internal(op.type, list(inputs), dtypes, None, op.name, attributes)
+    keep_branches_apart(made)
+    return made
+
+
+def keep_branches_apart(op: tf.Operation) -> None:
+    """Has a choice call its branches as functions.
+
+    By default their ops are merged into the graph around them. The graph optimiser can then share
+    a constant of the branch that is not taken with other ops, and those never run.
+    """
+    if op.type.endswith(("If", "Case")):
+        op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
 
 
 def share_functions(graph: tf.Graph) -> None:

@@ -126,7 +126,7 @@ def current_scope() -> keras.StatelessScope | None:
 
 
 def tensorflow_function(name: str) -> tuple[Any, str]:
-    """The module and the name through which all of TensorFlow makes a branch, a draw or the like."""
+    """The module and the name through which TensorFlow makes a branch, a draw or the like."""
     places = {"cond": (cond_v2, "cond_v2"), "while_loop": (while_v2, "while_loop")}
     modules = (random_seed, array_grad, gen_stateless_random_ops_v2, gen_stateless_random_ops)
     owner = next((module for module in modules if hasattr(module, name)), gen_random_ops)

@@ -37,7 +37,7 @@ _MOST_MICRO_BATCHES = 1 << 12
 
 
 class Assembler:
-    """A collective: chooses buckets, reducers and XLA for batches that are cut as `cutting` says."""
+    """A collective: chooses buckets, reducers and XLA for batches that are cut so."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Assembler:
         if cutting.count is None:  # Each rank may have been given a sample of its own.
             ids = backend.peers.all_gather_object(ids[0])
         self._ids = max(ids)
-        # To try a compiled pass: a batch of the usual size, each micro-batch of which is the sample.
+        # To try a compiled pass: a batch of the usual size, whose micro-batches are the sample.
         size, arrays = rows_of(spec.sample), spec.tensors(spec.sample)
         self._trial = [(arrays, tf.constant(start)) for start in range(0, cutting.rows, size)]
         self._carried: Carried = {TOTAL: tf.constant(size * len(self._trial))}
@@ -77,9 +77,10 @@ class Assembler:
             self._observer.notice(notice)
         if plan.unseeded:
             self._observer.warn(
-                f"The step draws random numbers that no seed of ours reaches ({', '.join(sorted(plan.unseeded))}), "
-                "so its result will change with the replica count and on a resume. Draw them by "
-                "keras.random or tf.random's samplers, outside any function that was traced before."
+                "The step draws random numbers that no seed of ours reaches "
+                f"({', '.join(sorted(plan.unseeded))}), so its result will change with the replica "
+                "count and on a resume. Draw them by keras.random or tf.random's samplers, outside "
+                "any function that was traced before."
             )
         return Step(plan, phases, self._parameters, hooks, self._spec, self._uses_xla, explain)
 
@@ -110,7 +111,10 @@ class Assembler:
         wants_xla = wants_xla and all(map(self._compile_pass, passes))
         contribute, overlaps = self._compiled(reader, contribution, wants_xla)
         so_far = [*contribution.reducers, *(r for each in earlier for r in each.reducers)]
-        common = {"backend": self._backend, "each_replica_has": self._each_replica_has()}
+        common: dict[str, Any] = {
+            "backend": self._backend,
+            "each_replica_has": self._each_replica_has(),
+        }
         return CompiledPhase(
             reader,
             contribute,

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -25,7 +26,7 @@ class LocalPass:
         in_order: Whether sums must not follow the replica count in their last bits.
 
     Attributes:
-        function: Gives a micro-batch's parts for each reducer. It may be replaced by a compiled one.
+        function: Gives a micro-batch's parts for each reducer. XLA's version may replace it.
     """
 
     def __init__(self, reader: Reader, in_order: bool) -> None:
@@ -42,10 +43,11 @@ class LocalPass:
     ) -> Carried:
         """`carried`, with what the pass finds. Each micro-batch is its arrays and its start."""
         carried, reducers = self.reader.prepared(local, carried), self.contribution.reducers
-        inputs, sums = self.reader.inputs(local, carried), [None] * len(reducers)
+        inputs = self.reader.inputs(local, carried)
+        sums: list[Any] = [None] * len(reducers)
         for each in micro_batches:
             parts = self.function(self.reader.outside_step(local, inputs, *each), *each)
-            sums = [r.add(old, new) for r, old, new in zip(reducers, sums, parts, strict=True)]  # type: ignore[misc]
+            sums = [r.add(old, new) for r, old, new in zip(reducers, sums, parts, strict=True)]
         if self._results is None:
             specs = [
                 tuple(_spec(t, r.takes_rows) for t in each)

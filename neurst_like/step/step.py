@@ -182,8 +182,8 @@ class Step:
             tensors = self._loop(blocks, tf.constant(control), tf.constant(self.totals.array))
         if tensors.index.dtype != tf.int64:  # All results are "dead", and come as empty floats.
             raise TrainingError(
-                "TensorFlow's graph optimiser has broken the step, as it can where a model calls a "
-                "tf.function of its own inside a tf.cond. Call the plain Python function there."
+                "TensorFlow's graph optimiser has broken the step, as it can where a function "
+                "that was traced before holds a tf.cond. Use tf.where there."
             )
         reached = _Progress(*(tensor.numpy() for tensor in tensors))
         self.totals = self.totals.like(reached.report)

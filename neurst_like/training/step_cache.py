@@ -111,7 +111,7 @@ class CompiledStepCache:
         return True
 
     def build(self, examples: Batch, rows: int, split: str, observer: Observer) -> None:
-        """Builds whatever waits for shapes, and refuses data that doesn't fit. A batch has `rows`."""
+        """Builds what waits for shapes, and refuses data that doesn't fit. A batch has `rows`."""
         if (key := (split, BatchSpec(examples, (0,)))) not in self._built:
             with announced(observer, f"trying the model on the {split} data"):
                 self.learner.build(examples, rows, split)
@@ -157,7 +157,11 @@ class CompiledStepCache:
     ) -> _Key:
         """The size of a batch is part of it only where the traced function follows that."""
         group = self.learner.options.batch_norm_size
-        key = spec, cutting._replace(rows=int(group is None or group >= cutting.rows)), None
+        key = (
+            spec,
+            dataclasses.replace(cutting, rows=int(group is None or group >= cutting.rows)),
+            None,
+        )
         if key in made and made[key].fixed_size not in (None, cutting.rows):
             return spec, key[1], cutting.rows
         return key

@@ -26,7 +26,7 @@ def test_an_eager_step_sees_values_and_stops_only_in_real_steps(monkeypatch):
     seen, problem = [], Problem(model, problems.ADAMW.data, steps=2)
     monkeypatch.setattr(sys, "breakpointhook", seen.append)
     found = problem.train(update_cycle=3, run_eagerly=True).model.get_weights()
-    assert [array.shape for array in seen] == [(4, 3)] * 6
+    assert [array.shape for array in seen] == [(12, 3)] * 2
     assert_close(found, problem.reference()[0].get_weights())
 
 
@@ -51,8 +51,8 @@ def test_a_step_that_is_not_finite_names_its_example_and_its_layer(value, cause)
         Problem(model, (x, np.ones_like(x)), batch=48).train(update_cycle=3)
 
 
-def test_a_branch_may_call_a_function_that_ignores_an_argument():
-    """TensorFlow's graph optimiser would leave the step no results, were the function kept."""
+def test_a_branch_does_not_trip_the_graph_optimiser():
+    """Were this one's ops merged into the graph, the optimiser would leave the step no results."""
 
     class Branching(keras.Model):
         def __init__(self):

@@ -22,6 +22,7 @@ from neurst_like.step.core.phase import Carried, Finish, Phase, StepPlan, Update
 from neurst_like.step.core.totals import Logs, TotalsFormat
 from neurst_like.step.front_ends import penalties
 from neurst_like.step.front_ends.base import FrontEnd, Mapped, Mode, build_optimizer
+from neurst_like.step.graphs.partition import markers
 from neurst_like.step.graphs.traced import has_custom_gradients
 from neurst_like.step.keras_objective import KerasObjective
 from neurst_like.step.options import StepOptions
@@ -69,7 +70,9 @@ class ObjectiveStep(FrontEnd):
                 # A backward pass is linear, so the summed loss's gradient can be divided later,
                 # when the batch's weight is known. A custom gradient or float16 needs the true one.
                 scale = loss_scale.current(self._optimizer) if self._optimizer.built else None
-                is_true = mode.training and (scale is not None or has_custom_gradients())
+                is_true = mode.training and (
+                    scale is not None or has_custom_gradients(markers.SCOPE)
+                )
                 if is_true:
                     scale = tf.cast(1 if scale is None else scale, target.dtype)
                     target = tf.math.divide_no_nan(target, weight) * scale
@@ -153,7 +156,8 @@ class ObjectiveStep(FrontEnd):
 
     def _eager_plan(self, mode: Mode, spec: BatchSpec) -> StepPlan:
         state, variables = self._metric_state(), self._variables
-        totals, assignments = self._totals(mode.training, state), []
+        totals = self._totals(mode.training, state)
+        assignments: list[tuple[keras.Variable, tf.Tensor]] = []
 
         def contribute(inputs: Sequence[tf.Tensor], arrays: Sequence[tf.Tensor], _: Any) -> Values:
             *values, key, report = inputs
@@ -177,7 +181,11 @@ class ObjectiveStep(FrontEnd):
 
         def update(values: Values, carried: Carried) -> tuple[Update, Carried]:
             pairs = [(s.variable, value) for s, value in values.items() if s.kind == "gradient"]
-            cast = [(v, tf.cast(g, v.dtype) if tf.is_tensor(g) else g) for v, g in pairs]
+            cast = [
+                (v, tf.cast(g, v.dtype) if tf.is_tensor(g) else g)
+                for v, g in pairs
+                if v is not None
+            ]
             return Update(assignments, cast), {}
 
         phase = Phase(
@@ -204,7 +212,7 @@ def _times(gradient: Any, variable: keras.Variable, factor: tf.Tensor) -> Any:
     factor = tf.cast(factor, gradient.dtype)
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient * factor
-    if gradient.values.op.type == "ConcatV2" if tf.is_symbolic_tensor(gradient.values) else False:
+    if tf.is_symbolic_tensor(gradient.values) and gradient.values.op.type == "ConcatV2":
         *parts, axis = gradient.values.op.inputs  # Of several lookups, which must stay apart.
         values = tf.concat([part * factor for part in parts], axis)
     else:

@@ -161,7 +161,7 @@ class ModelStep(FrontEnd):
 
     def _eager_plan(self, mode: Mode, spec: BatchSpec) -> StepPlan:
         """The method runs on the real variables, in a finish, since a stop must come before it."""
-        state, batch = self._metric_state(), []
+        state, batch = self._metric_state(), list[tf.Tensor]()
         sample = self._logs[mode.training]
         logs = [Segment("metric", name, tuple(value.shape)) for name, value in sample.items()]
         totals = self._totals(

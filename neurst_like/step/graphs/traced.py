@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.data.subgraphs import copy_ops, needed_ops
-from neurst_like.step.graphs.partition import markers
 
 PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv")
 """How the types of the ops that do most of a model's arithmetic begin."""
@@ -72,13 +71,16 @@ class Traced:
         return dict(zip(names, [*tf.nest.flatten(values), *self._captured.values()], strict=True))
 
 
-def has_custom_gradients() -> bool:
-    """Whether the graph that is being traced has any, those of `markers` aside. Eagerly, it may."""
+def has_custom_gradients(ignored: str) -> bool:
+    """Whether the graph that is being traced has any outside the name scope `ignored`.
+
+    Eagerly, there may be some.
+    """
     if tf.executing_eagerly():
         return True
     graph = tf.compat.v1.get_default_graph().as_graph_def()
     nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
-    return any(private.has_custom_gradient(n) and markers.SCOPE not in n.name for n in nodes)
+    return any(private.has_custom_gradient(n) and ignored not in n.name for n in nodes)
 
 
 def backward_ops(ops: Iterable[tf.Operation]) -> set[tf.Operation]:

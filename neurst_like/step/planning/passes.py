@@ -60,7 +60,7 @@ class PassMaker:
 
     def awaited_by(self, targets: Iterable[Any]) -> dict[str, Meeting]:
         """The meetings, not yet planned, whose results `targets` need directly or not."""
-        flow, found, waiting = self._flow, set(), list(targets)
+        flow, found, waiting = self._flow, set[str](), list(targets)
         while waiting:
             names = {leaf.name for leaf in flow.leaves(waiting)} & flow.meetings.keys()
             new = names - found - self.held.keys()
@@ -142,7 +142,7 @@ class PassMaker:
         """What `one` computes, and a later pass reads without computing it itself."""
         if not self._keeps:
             return []
-        own, found = set(one.ops), {}
+        own, found = set(one.ops), dict[str, tf.Tensor]()
         for each in later:
             theirs = set(each.ops)
             read = [*(tensor for op in each.ops for tensor in op.inputs), *each.targets]
@@ -196,25 +196,22 @@ class PassMaker:
         return stored, fed
 
 
-def segment_of(meeting: Meeting, **fields: Any) -> Segment:
-    merged = meeting.merged
+def segment_of(meeting: Meeting, feeds: keras.Variable | None = None) -> Segment:
+    """If its result `feeds` a variable, it must be finite."""
+    label = "a sum over the batch" if feeds is None else feeds.path
     merge = Merge.SUM if meeting.is_sum else Merge.JOINED
-    fields = {"label": "a sum over the batch", "may_overflow": True} | fields
-    return Segment(
-        "meeting",
-        shape=tuple(merged.shape),
-        merge=merge,
-        name=merged.name,
-        dtype=merged.dtype,
-        **fields,
-    )
+    return _segment(meeting.merged, label, merge, may_overflow=feeds is None)
 
 
 def _kept(tensor: tf.Tensor) -> Segment:
-    shape = None if tensor.shape.rank is None else tuple(tensor.shape)
+    return _segment(tensor, "an activation", Merge.KEPT, may_overflow=True)
+
+
+def _segment(tensor: tf.Tensor, label: str, merge: Merge, may_overflow: bool) -> Segment:
+    shape: Any = None if tensor.shape.rank is None else tuple(tensor.shape)
     return Segment(
-        "meeting", "an activation", shape, merge=Merge.KEPT, name=tensor.name, dtype=tensor.dtype
-    )  # type: ignore[arg-type]
+        "meeting", label, shape, -1, merge, may_overflow, name=tensor.name, dtype=tensor.dtype
+    )
 
 
 def _named(segments: Mapping[Segment, tf.Tensor], found: Mapping[str, tf.Tensor], _: Any) -> Values:

@@ -100,7 +100,7 @@ class PhaseMaker:
 
     def _riders(self, number: int, targets: Sequence[Any]) -> dict[Segment, tf.Tensor]:
         """The meetings that only updates and reports need. They take no pass of their own."""
-        flow, feeds = self._flow, {}
+        flow, feeds = self._flow, dict[str, keras.Variable]()
         for write in flow.writes:
             for mark in [*write.state, *write.gradients]:
                 leaves = flow.leaves(_update_targets([mark], write))
@@ -113,15 +113,11 @@ class PhaseMaker:
         }
         earlier = self._passes.awaited_by([*targets, *(meeting.local for meeting in own.values())])
 
-        def fields(name: str) -> dict[str, Any]:
-            return (
-                {"label": feeds[name].path, "may_overflow": self._scaling.may_overflow}
-                if name in feeds
-                else {}
-            )
-
+        checked = {} if self._scaling.may_overflow else feeds
         return {
-            segment_of(m, **fields(name)): m.local for name, m in own.items() if name not in earlier
+            segment_of(m, checked.get(name)): m.local
+            for name, m in own.items()
+            if name not in earlier
         }
 
     def _finishes(
@@ -216,7 +212,7 @@ class PhaseMaker:
         return update, new | dict(zip(reported, reports, strict=True))
 
     def _applied_untouched(self) -> dict[Mark, Mark]:
-        """Each applied gradient that is a cut one, unchanged and otherwise unread, with that cut."""
+        """Each applied gradient that is a cut one, unchanged and not read again, with that cut."""
         flow, found = self._flow, {}
         cuts = {tensors_of(cut.mark.marked)[0].name: cut for cut in flow.cuts}
         self._optimizers: dict[Mark, keras.Optimizer] = {}
@@ -292,7 +288,7 @@ class PhaseMaker:
 
 
 def _update_targets(marks: Sequence[Mark], write: Write) -> list[tf.Tensor]:
-    """The new value of each of `write`'s state marks, and each of its gradients as it is applied."""
+    """Of `write`'s marks, the new value of each state, and each gradient as it is applied."""
     gradients = set(write.gradients)
     return [
         t for mark in marks for t in tensors_of(mark.marked if mark in gradients else mark.value)

@@ -72,11 +72,11 @@ class Gathered(Reducer):
         return so_far + flat, shapes
 
     def reduce(self, partials: Sequence[Partial], exchange: Exchange) -> Sequence[Total]:
-        flats, shapes = zip(*partials, strict=True)
+        own, shapes = zip(*partials, strict=True)
         if self._dtype == tf.string and exchange.backend.topology.processes > 1:
-            flats = _gathered_texts(flats, exchange)
+            flats = _gathered_texts(own, exchange)
         else:
-            flats = exchange.gather(flats)
+            flats = exchange.gather(own)
         if None in self._shape or 0 in self._shape:
             return exchange.each(self._shaped, flats, exchange.gather(shapes))
         return exchange.each(lambda _, flat: self._folded(flat, [-1, *self._shape]), flats)

@@ -12,8 +12,6 @@ from neurst_like.errors import ConfigError
 from neurst_like.step.graphs.partition import markers
 from neurst_like.step.tracing.scope import KeyedScope
 
-_LAYER = keras.layers.BatchNormalization
-
 Normalise = Callable[[tf.Tensor, tf.Tensor | None], tf.Tensor]
 
 
@@ -65,7 +63,9 @@ def _in_micro_batch(
     scope: KeyedScope, layer: Any, normalise: Normalise, inputs: tf.Tensor, mask: tf.Tensor | None
 ) -> tf.Tensor:
     """Each moving statistic gets the mean of the micro-batches' changes, by their sizes."""
-    before = {id(weight): scope.get_current_value(weight) for weight in layer.weights}
+    before: dict[int, tf.Tensor] = {
+        id(weight): scope.get_current_value(weight) for weight in layer.weights
+    }
     own, assigned = markers.enter_rows(inputs, inputs), dict[int, keras.Variable]()
     with scope.nested(assigned):
         shared = {key: markers.enter_whole(value, inputs) for key, value in before.items()}
@@ -85,8 +85,8 @@ def _in_groups(
     """`group` has the number of each row's group."""
     if getattr(layer, "renorm", False) or private.has_own_moments(layer):
         raise ConfigError(
-            f"The layer {layer.name} computes its statistics in a way of its own, so batch_norm_size "
-            "must be the global batch or the micro-batch."
+            f"The layer {layer.name} computes its statistics in a way of its own, so "
+            "batch_norm_size must be the global batch or the micro-batch."
         )
     values = tf.cast(inputs, keras.backend.result_type(inputs.dtype, "float32"))
     channel = layer.axis % values.shape.rank

@@ -5,6 +5,7 @@ whole batch's draw, whatever the padding, the device and the compiler. TensorFlo
 count through a whole tensor, and differ with XLA and without.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -37,8 +38,8 @@ def keyed_samplers() -> Samplers:
     return {
         "stateless_random_get_key_counter": lambda seed, **_: key_and_counter(seed),
         "stateless_random_uniform_v2": sampler(_uniform),
-        "stateless_random_normal_v2": sampler(lambda *arguments: _normal(*arguments, 0.0)),
-        "stateless_truncated_normal_v2": sampler(lambda *a: _normal(*a, _BELOW_TWO_DEVIATIONS)),
+        "stateless_random_normal_v2": sampler(functools.partial(_normal, 0.0)),
+        "stateless_truncated_normal_v2": sampler(functools.partial(_normal, _BELOW_TWO_DEVIATIONS)),
         "stateless_random_uniform_int_v2": integers,
         "stateless_random_uniform_full_int_v2": sampler(
             lambda shape, key, dtype: tf.cast(_long_bits(shape, key), dtype)
@@ -112,7 +113,7 @@ def _uniform(shape: Any, key: tf.Tensor, dtype: tf.DType, offset: float = 0.0) -
     return (steps + offset if offset else steps) * 2.0**-kept
 
 
-def _normal(shape: Any, key: tf.Tensor, dtype: tf.DType, tail: float) -> tf.Tensor:
+def _normal(tail: float, shape: Any, key: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Without the share `tail` at each end."""
     even = _uniform(shape, key, dtype if dtype == tf.float64 else tf.float32, 0.5)
     return tf.cast(tf.math.ndtri(tail + even * (1 - 2 * tail) if tail else even), dtype)

@@ -253,7 +253,7 @@ _unseeded_ops_generator = functools.cache(private_generator)
 
 
 def _given_seed(state: tf.Variable | None, whole: bool = False) -> tuple[int, ...] | None:
-    """The seed in a generator's state. Keras's counts its draws after that. None if it is unbuilt."""
+    """A generator's seed, or None if it is unbuilt. After it, Keras's state counts the draws."""
     if state is None:
         return None
     with tf.init_scope():

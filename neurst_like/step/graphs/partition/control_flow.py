@@ -21,6 +21,7 @@ from neurst_like.step.graphs.partition.values import (
     Unsplittable,
     Value,
     dims_of,
+    fully_known,
 )
 
 Run = Callable[[tf.Graph, Sequence[Value]], list[Value]]
@@ -121,6 +122,8 @@ def _branches(
         tensors = tf.switch_case(choice, functions, name=op.name)
     else:
         tensors = tf.compat.v1.cond(choice, *functions, strict=True, name=op.name)
+    for tensor in tensors[:1]:
+        private.keep_branches_apart(_source(tensor).op)
     return [_value(batch, tensor, form) for tensor, form in zip(tensors, forms, strict=True)]
 
 
@@ -131,7 +134,7 @@ def _conformed(
     forms: list[Any],
     outer: tf.Graph,
 ) -> list[tf.Tensor]:
-    """Those `outputs` in their forms. If they don't fit them, `forms` is widened for another try."""
+    """Those `outputs` in their forms. If they don't fit, `forms` is widened for another try."""
     before = list(forms)
     for index in indices:
         forms[index] = _either(forms[index], _form_of(outputs[index], outer))
@@ -181,9 +184,8 @@ def _in_form(batch: MicroBatch, value: Value, form: _Form) -> tf.Tensor:
         return batch.whole(value)
     if form.split is Fold.SUM and value.dtype.is_floating:
         return batch.part(value)
-    if not isinstance(form.split, Rows) or not form.dims or form.dims[form.split.axis] is None:
+    if not (isinstance(form.split, Rows) and form.dims and (length := form.dims[form.split.axis])):
         raise Unsplittable
-    length = form.dims[form.split.axis]
     if not value.is_list and value.shape[form.split.axis] == 1 and length != 1:
         raise Unsplittable
     rows = batch.rows(value, form.split, length)
@@ -197,7 +199,7 @@ def _invariant(batch: MicroBatch, start: tf.Tensor, form: _Form) -> tf.TensorSha
 
 def _value(batch: MicroBatch, tensor: tf.Tensor, form: _Form) -> Value:
     if tensor.dtype == tf.variant:
-        dims = None if form.dims is None or None in form.dims else form.dims
+        dims = fully_known(form.dims)
         if form.split and dims is None:
             raise Unsplittable
         items = None if form.item_entries is None else np.array(form.item_entries, object)

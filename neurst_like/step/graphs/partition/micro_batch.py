@@ -170,7 +170,7 @@ class MicroBatch:
 
     def meet(self, local: tf.Tensor, is_sum: bool) -> tf.Tensor:
         if local.graph is not self._graph or local.shape.rank is None:
-            raise Unsplittable  # Within a loop or a branch, micro-batches can't wait for each other.
+            raise Unsplittable  # In a loop or a branch, micro-batches can't wait for each other.
         shape = local.shape if is_sum else [None, *local.shape[1:]]
         merged = tf.compat.v1.placeholder(local.dtype, shape, "merged")
         origin = self.origins.of(local)

@@ -21,6 +21,7 @@ from neurst_like.step.graphs.partition.values import (
     Unsplittable,
     Value,
     dims_of,
+    fully_known,
 )
 from neurst_like.step.graphs.traced import PRODUCTS
 from neurst_like.step.graphs.xla import is_unseeded
@@ -94,7 +95,9 @@ class Partitioner:
         outputs = self._on_partial_sums(op, inputs, axes) or self._whole(op, inputs, axes)
         return self._made(op, inputs, outputs)
 
-    def _control_flow(self, batch: MicroBatch, op: tf.Operation, inputs: list[Value]) -> object:
+    def _control_flow(
+        self, batch: MicroBatch, op: tf.Operation, inputs: list[Value]
+    ) -> special.Outputs:
         def run(graph: tf.Graph, given: Sequence[Value]) -> list[Value]:
             values = dict(zip((tensor.name for tensor in graph.inputs), given, strict=True))
             self.run(graph, values, graph.outputs)
@@ -126,7 +129,7 @@ class Partitioner:
         split = [(v, labels) for v, labels in _labelled(inputs, axes) if isinstance(v.split, Rows)]
         if op.type in ("Sum", "Mean") and inputs[0].is_at_hand and inputs[0].rank == 1:
             return None  # Such as a count of the examples, which each micro-batch can do alone.
-        options = [(_label_of(value, labels), value.split.outer) for value, labels in split]
+        options = [(_label_of(value, labels), value.rows.outer) for value, labels in split]
         options += self._new_splits(op, inputs, axes)
 
         def gathers(option: tuple[Hashable, Length]) -> int:
@@ -148,14 +151,18 @@ class Partitioner:
     ) -> list[tuple[Hashable, Length]]:
         """The labels of the batch's length in shapes and in whole inputs, that all outputs have."""
         total, found = self.batch.total, []
-        known = [(inputs[index].lengths, labels) for index, labels in axes.shapes.items()]
+        known: list[tuple[Sequence[Length], Labels]] = [
+            (inputs[index].lengths, labels) for index, labels in axes.shapes.items()
+        ]
         if isinstance(total, int):  # Any length may then be the batch's, so only a guess is left.
             known = [(dims[:1], labels[:1]) for dims, labels in known if dims[:1] == [total]]
             known = known if op.type in _SOURCES else []
         else:
-            known += [(v.dims, labels) for v, labels in _labelled(inputs, axes) if not v.split]
+            known += [
+                (v.dims or (), labels) for v, labels in _labelled(inputs, axes) if not v.split
+            ]
         for dims, labels in known:
-            for length, label in zip(dims or (), labels, strict=False):
+            for length, label in zip(dims, labels, strict=False):
                 if all(label in each for each in axes.outputs) and lengths.quotient(length, total):
                     found.append((label, lengths.before(length, total)))
         return found
@@ -165,7 +172,7 @@ class Partitioner:
     ) -> list[Value]:
         batch, known = self.batch, _lengths_of(inputs, axes)
         own = [v for v, labels in _labelled(inputs, axes) if _has(v, labels, label, outer)]
-        length = own[0].shape[own[0].split.axis] if own else known[label]
+        length = own[0].shape[own[0].rows.axis] if own else known[label]
         known[label] = length
         others = [batch.whole(v) for v in inputs if v.entries is None and v not in own and v.split]
         depth = batch.origins.of(*others, *(value.local for value in own)).depth
@@ -180,12 +187,12 @@ class Partitioner:
                 given.append(batch.rows(value, Rows(labels.index(label), outer), length, depth))
             else:
                 given.append(batch.whole(value))
-        outputs = []
-        for tensor, labels in zip(private.copy_op(op, given).outputs, axes.outputs, strict=True):
-            split: Split = Rows(labels.index(label), outer) if label in labels else axes.fold
+        outputs: list[Value] = []
+        for tensor, result in zip(private.copy_op(op, given).outputs, axes.outputs, strict=True):
+            split: Split = Rows(result.index(label), outer) if label in result else axes.fold
             if op.type == "Mean" and split is Fold.SUM:
                 tensor = batch.share_of(tensor)
-            outputs.append(self._split_value(op, len(outputs), tensor, split, known, labels))
+            outputs.append(self._split_value(op, len(outputs), tensor, split, known, result))
         return outputs
 
     def _on_partial_sums(
@@ -228,9 +235,9 @@ class Partitioner:
             )
             tensors = list(map(batch.from_first, tensors))
         known = _lengths_of(inputs, axes) if axes else {}
-        dims = (
-            [list(map(known.get, each)) for each in axes.outputs] if axes else [None] * len(tensors)
-        )
+        dims: list[Sequence[Length | None] | None] = [None] * len(tensors)
+        if axes:
+            dims = [list(map(known.get, each)) for each in axes.outputs]
         if op.type == "Reshape":
             dims = [special.reshaped_dims(*inputs)]
         outputs = list(map(batch.of_whole, tensors, dims))
@@ -240,13 +247,11 @@ class Partitioner:
                 output.is_blank = op.type in ("ZerosLike", "AddN") and all(
                     v.is_blank for v in lists
                 )
-                output.dims = (
-                    None if each is None or None in each or output.is_blank else tuple(each)
-                )
+                output.dims = None if output.is_blank else fully_known(each)
         return outputs
 
     def _effect(self, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-        """An op that nothing needs. What holds for all rows can be asserted of each micro-batch's."""
+        """An op that nothing needs. What holds for all rows is asserted of each micro-batch's."""
         is_guard = op.type in ("If", "StatelessIf") and inputs[0].split is Fold.ALL
         if op.type in _REPORTS or is_guard:
             made = private.copy_op(op, [_local_view(self.batch, value) for value in inputs])
@@ -364,7 +369,7 @@ def _label_of(value: Value, labels: Labels) -> Hashable:
 
 def _has(value: Value, labels: Labels, label: Hashable, outer: Length) -> bool:
     """Whether `value` is split along `label` already."""
-    return _label_of(value, labels) == label and value.split.outer == outer
+    return _label_of(value, labels) == label and value.rows.outer == outer
 
 
 def _lengths_of(inputs: Sequence[Value], axes: Axes) -> dict[Hashable, Length]:
@@ -373,9 +378,9 @@ def _lengths_of(inputs: Sequence[Value], axes: Axes) -> dict[Hashable, Length]:
     for value, labels in _labelled(inputs, axes):
         for label, length in zip(labels, value.dims or (), strict=False):
             found[label] = lengths.broadcast(found.get(label, 1), length)
-    for index, labels in axes.shapes.items():
+    for index, entries in axes.shapes.items():
         if inputs[index].entries is not None:
-            pairs = zip(labels, inputs[index].lengths, strict=True)
+            pairs = zip(entries, inputs[index].lengths, strict=True)
             found |= {label: length for label, length in pairs if length != -1}
     found.pop(None, None)
     return found

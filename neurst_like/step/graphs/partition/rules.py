@@ -389,7 +389,8 @@ def _batch_first(signature: str) -> Rule:
 for _names, _signature in {
     """Conv2D Conv3D DepthwiseConv2dNative Dilation2D MaxPool MaxPoolV2 MaxPool3D AvgPool AvgPool3D
     ResizeBilinear ResizeBicubic ResizeNearestNeighbor ResizeNearestNeighborGrad ResizeArea
-    ScaleAndTranslate DepthToSpace SpaceToDepth ExtractImagePatches ExtractVolumePatches LRN""": "b>b",
+    ScaleAndTranslate DepthToSpace SpaceToDepth ExtractImagePatches ExtractVolumePatches
+    LRN""": "b>b",
     "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput": "X-b>x",
     "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter": "b-b>s",
     "MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad": "xbb>x",

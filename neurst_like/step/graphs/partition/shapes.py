@@ -108,7 +108,8 @@ def _gathered(op: tf.Operation, array: np.ndarray, indices: np.ndarray, axis: np
 
 
 def _stitched(_: tf.Operation, *arrays: np.ndarray) -> list[Length]:
-    half, found = len(arrays) // 2, {}
+    half = len(arrays) // 2
+    found: dict[int, Length] = {}
     for indices, values in zip(arrays[:half], arrays[half:], strict=True):
         found.update(zip(_numbers(indices).flat, values.flat, strict=True))
     return [found[index] for index in range(len(found))]
@@ -116,8 +117,8 @@ def _stitched(_: tf.Operation, *arrays: np.ndarray) -> list[Length]:
 
 def _concat_offsets(_: tf.Operation, axis: np.ndarray, *shapes: np.ndarray) -> tuple[Any, ...]:
     offsets = np.zeros((len(shapes), len(shapes[0])), object)
-    before = (shape[axis.item()] for shape in shapes[:-1])
-    offsets[:, axis.item()] = list(itertools.accumulate(before, lengths.plus, initial=0))
+    before: list[Length] = [0, *(shape[axis.item()] for shape in shapes[:-1])]
+    offsets[:, axis.item()] = list(itertools.accumulate(before, lengths.plus))
     return tuple(offsets)
 
 
@@ -165,7 +166,7 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Slice": _sliced,
     "StridedSlice": lambda op, array, *bounds: array[tuple(slice_items(op, *bounds))],
     "Range": _limited(
-        lambda *bounds: np.arange(*map(_numbers, bounds)).tolist(),
+        lambda *bounds: list(range(*map(_numbers, bounds))),
         lambda *bounds: len(range(*map(_numbers, bounds))),
     ),
     "Fill": _limited(

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.step.graphs.partition import lengths, markers
-from neurst_like.step.graphs.partition.lengths import Length, quotient, tensor_of, times
+from neurst_like.step.graphs.partition.lengths import Length, as_array, quotient, tensor_of, times
 from neurst_like.step.graphs.partition.markers import Marker
 from neurst_like.step.graphs.partition.micro_batch import MicroBatch, with_dims
 from neurst_like.step.graphs.partition.rules import expanded_slice
@@ -108,7 +108,7 @@ def follow_items(op: tf.Operation, inputs: Sequence[Value], outputs: Sequence[Va
         earlier, new = inputs[0].item_entries, inputs[1].entries
         if new is not None and (inputs[0].is_blank or earlier is not None):
             outputs[0].item_entries = (
-                new if earlier is None else np.where(earlier == new, new, None)
+                new if earlier is None else np.where(earlier == new, new, as_array(None))
             )
     elif op.type in _READS and (known := inputs[0].item_entries) is not None:
         item, popped = outputs[-1], outputs[-1].whole
@@ -128,6 +128,14 @@ def _blocks(batch: MicroBatch, value: Value, axis: int) -> Length:
     if not isinstance(value.split, Rows) or value.split.axis != axis % value.rank:
         raise Unsplittable
     return times(batch.total, batch.per_example(value.shape[axis], value.split.outer))
+
+
+def _count(length: Length, block: Length) -> int:
+    """The number of whole batches in `length`."""
+    count = quotient(length, block)
+    if not isinstance(count, int) or count < 0:
+        raise Unsplittable
+    return count
 
 
 def _in_blocks(
@@ -162,9 +170,7 @@ def _joined(batch: MicroBatch, op: tf.Operation, *inputs: Value) -> Outputs:
     *parts, (axis,) = *inputs[:-1], inputs[-1].numbers
     first = next((part for part in parts if isinstance(part.split, Rows)), parts[0])
     block, axis = _blocks(batch, first, axis), axis % first.rank
-    outers = [quotient(part.shape[axis], block) for part in parts]
-    if not all(isinstance(outer, int) and outer for outer in outers):
-        raise Unsplittable
+    outers = [_count(part.shape[axis], block) for part in parts]
     pairs = zip(parts, outers, strict=True)
     own = [batch.rows(part, Rows(axis, outer), part.shape[axis]) for part, outer in pairs]
     tensor = private.copy_op(op, [*own, batch.whole(inputs[-1])]).outputs[0]
@@ -204,8 +210,8 @@ def _strided(batch: MicroBatch, op: tf.Operation, first: Value, *rest: Value) ->
     if any(item != all_of_it for item in items[1:]):
         return None
     begin, end = part.start or 0, dims[0] if part.stop is None else part.stop
-    counts = [quotient(length, block) for length in (begin, end, dims[0])]
-    if not all(isinstance(count, int) for count in counts) or [0, *counts] != sorted([0, *counts]):
+    counts = [_count(length, block) for length in (begin, end, dims[0])]
+    if counts != sorted(counts):
         return None
     bounds = [*(_localised(batch, vector, 0, block) for vector in rest[:2]), batch.whole(rest[2])]
     if is_gradient:
@@ -262,9 +268,7 @@ def _batch_norm(batch: MicroBatch, op: tf.Operation, images: Value, *rest: Value
         x=own, scale=scale, offset=offset, mean=[], variance=[], epsilon=epsilon
     )
     # In float64, so that the variance loses nothing as the difference of these sums.
-    count = tf.cast(
-        tensor_of(times(*batch.local_shape(images.shape, images.split)[:3])), tf.float64
-    )
+    count = tf.cast(tensor_of(times(*batch.local_shape(images.shape, images.rows)[:3])), tf.float64)
     mean, variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
     squares = variance * (count - 1) + mean * mean * count  # The kernel's variance is unbiased.
     sums = with_dims(tf.stack([mean * count, squares]), [2, images.shape[3]])
@@ -274,7 +278,7 @@ def _batch_norm(batch: MicroBatch, op: tf.Operation, images: Value, *rest: Value
     unbiased = variance * count / tf.maximum(count - 1, 1)
     mean, variance, unbiased = (tf.cast(each, tf.float32) for each in (mean, variance, unbiased))
     result = _rows(
-        batch, _normalised(own, scale, offset, mean, variance, epsilon), images.split, images.shape
+        batch, _normalised(own, scale, offset, mean, variance, epsilon), images.rows, images.shape
     )
     # The last three outputs are for the gradient alone.
     return [
@@ -291,7 +295,7 @@ def _batch_norm_gradient(
     scale, mean, variance, count = map(batch.whole, rest[1:])
     # As if the statistics were constants. What flows through them follows from the two sums.
     direct, *sums, _, _ = tf.raw_ops.FusedBatchNormGradV3(
-        y_backprop=batch.rows(upstream, images.split, images.shape[0]),
+        y_backprop=batch.rows(upstream, images.rows, images.shape[0]),
         x=images.local,
         scale=scale,
         reserve_space_1=mean,
@@ -306,7 +310,7 @@ def _batch_norm_gradient(
     slope, shift = (batch.whole(each) * factor for each in partial)
     gradient = direct - _normalised(images.local, slope, shift, mean, variance, epsilon)
     unused = [batch.of_whole(tf.zeros([0])) for _ in range(2)]
-    return [_rows(batch, gradient, images.split, images.shape), *partial, *unused]
+    return [_rows(batch, gradient, images.rows, images.shape), *partial, *unused]
 
 
 def _require_plain_training(batch: MicroBatch, op: tf.Operation, images: Value) -> None:

@@ -1,9 +1,9 @@
-"""What is known of a tensor of the whole batch's graph, and what stands for it in a micro-batch's."""
+"""What is known of a tensor of the whole batch, and what stands for it in a micro-batch."""
 
 import dataclasses
 import enum
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -26,7 +26,7 @@ class Rows(NamedTuple):
 
 
 class Fold(enum.Enum):
-    """The tensor is the micro-batches' partial results, combined by TensorFlow's `reduce_<value>`."""
+    """The tensor is the micro-batches' partial results, combined by `tf.reduce_<value>`."""
 
     SUM = "sum"
     MAX = "max"
@@ -68,8 +68,8 @@ class Value:
     dtype: tf.DType
     dims: Dims | None
     split: Split = None
-    local: tf.Tensor | None = None
-    whole: tf.Tensor | None = None
+    local: tf.Tensor = None
+    whole: tf.Tensor = None
     entries: np.ndarray | None = None
     summed_axes: BroadcastAxes | None = None
     item_entries: np.ndarray | None = None
@@ -93,6 +93,12 @@ class Value:
         if self.dims is None:
             raise Unsplittable
         return self.dims
+
+    @property
+    def rows(self) -> Rows:
+        if not isinstance(self.split, Rows):
+            raise Unsplittable
+        return self.split
 
     @property
     def rank(self) -> int:
@@ -124,7 +130,7 @@ def dims_of(tensor: tf.Tensor, known: Sequence[Length | None] | None = None) -> 
     rank = tensor.shape.rank if known is None else len(known)
     if rank is None:
         return None
-    static = tensor.shape.as_list() if tensor.shape.rank == rank else [None] * rank
+    static: list[Any] = tensor.shape.as_list() if tensor.shape.rank == rank else [None] * rank
 
     def length(axis: int) -> Length:
         if known is not None and (found := known[axis]) is not None:
@@ -136,6 +142,11 @@ def dims_of(tensor: tf.Tensor, known: Sequence[Length | None] | None = None) -> 
         )
 
     return tuple(map(length, range(rank)))
+
+
+def fully_known(dims: Sequence[Length | None] | None) -> Dims | None:
+    known = tuple(length for length in dims or () if length is not None)
+    return known if dims is not None and len(known) == len(dims) else None
 
 
 def entries_of(read: Callable[[], tf.Tensor], known: np.ndarray) -> np.ndarray:
