@@ -86,6 +86,7 @@ def assert_refused(train, folder, length, changes):
             train(folder, length, **change)
 
 
+@pytest.mark.cluster
 @both
 def test_another_wiring_loss_or_regularizer_is_refused_by_name(train, tmp_path):
     train(tmp_path, 1, lambda: functional(l2="l2"))
@@ -120,6 +121,7 @@ def test_another_train_step_is_refused(train, tmp_path):
     train(tmp_path, 2, own_step, None)
 
 
+@pytest.mark.cluster
 @both
 def test_a_finished_folder_is_refused_for_other_settings(train, tmp_path):
     def stopping(patience):

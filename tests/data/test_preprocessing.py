@@ -98,6 +98,7 @@ def test_images_go_through_their_preprocessor_as_they_are_read():
     np.testing.assert_equal((x, y), (np.full((2, 4, 4, 3), 5.0), Y[:2]))
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("form", [tuple, tf.data.Dataset.from_tensor_slices])
 def test_a_masked_models_masks_are_drawn_anew_in_each_epoch_and_follow_the_seed(form):
     model = from_preset("MaskedLM", preset("bert"))

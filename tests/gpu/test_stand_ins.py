@@ -28,8 +28,8 @@ QUICK = {
     "single": ("CONV",),
     "mirrored": ("float", "exact", "exact_gan", "CONV"),
     "horovod": (),
-    "byteps": ("exact",),
-    "multi_worker_mirrored": ("exact", "sixteen_bits", "int32_on_the_device"),
+    "byteps": (),
+    "multi_worker_mirrored": ("sixteen_bits", "int32_on_the_device"),
 }
 
 

@@ -49,6 +49,7 @@ def test_a_run_crosses_three_engines_and_ends_with_the_unbroken_runs_bits(cli, t
         assert [line[name] for line in metrics(tmp_path)] == [line[name] for line in unbroken[1]]
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     ("backend", "name"), [("multi_worker_mirrored", "SIGTERM"), ("horovod", "SIGINT")]
 )
@@ -68,7 +69,9 @@ def test_a_second_signal_ends_the_job_at_once(cli, tmp_path):
     ("backend", "action", "cause"),
     [
         ("multi_worker_mirrored", "SIGKILL", "rank 1 was killed"),
-        ("byteps", "SIGKILL server", "BytePS server was killed"),
+        pytest.param(
+            "byteps", "SIGKILL server", "BytePS server was killed", marks=pytest.mark.cluster
+        ),
         pytest.param("horovod", "SIGSTOP", "rank 1 stalled", marks=pytest.mark.cluster),
     ],
 )

@@ -83,6 +83,7 @@ def test_a_job_outlives_its_pipe_and_nohup_and_then_saves_on_ctrl_c(tmp_path):
     assert saved_steps(tmp_path)[-1] == metrics(tmp_path)[-1]["step"]
 
 
+@pytest.mark.cluster
 def test_a_terminal_that_hangs_up_saves_the_job(tmp_path):
     """The rank is held still until the launcher has had its second SIGHUP."""
     master, terminal = pty.openpty()

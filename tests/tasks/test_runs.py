@@ -14,7 +14,7 @@ from support.groups import MULTI_PROCESS
 from support.task_data import NAMES, small_run
 
 BACKENDS = dict(zip(NAMES, itertools.cycle(MULTI_PROCESS)))
-QUICK = ("bike_sharing", "cifar10", "translation")  # One for each kind of data.
+QUICK = ("bike_sharing",)
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from support.pictures import picture, turned
 from support.shipping import assert_same_outputs, exported, predicted, trained
 from support.task_data import NAMES, small_run
 
-QUICK = ("cifar10", "bike_sharing", "masked_lm")
+QUICK = ("masked_lm",)  # Tables and images have quick tests of their exports elsewhere.
 
 # Each of these writes awkward input into a folder. It returns the path to give `predict`, and the
 # same examples as an export takes them.

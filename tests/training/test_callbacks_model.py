@@ -63,6 +63,7 @@ def test_a_callbacks_changes_take_effect_as_in_keras(build, callbacks):
     np.testing.assert_allclose(train(GradAccumModel, callbacks), expected, atol=1e-5)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(("kind", "steps"), [(Freeze, [3, 4, 7]), (FreezeInVain, [4])])
 def test_a_resume_goes_on_with_the_layers_that_were_frozen(tmp_path, kind, steps):
     def train(steps, folder=None):

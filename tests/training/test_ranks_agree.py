@@ -7,6 +7,8 @@ from neurst_like.api.backend import Alone
 from support import shared_job
 from support.state_cases import CASES, SAMPLES, Freeze, X, Y, adapted, fitted, plain, trainer
 
+pytestmark = pytest.mark.cluster
+
 
 def found(case):
     return shared_job.of_module("support.state_cases", tuple(CASES), "multi_worker_mirrored", 2)[

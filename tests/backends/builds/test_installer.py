@@ -142,6 +142,7 @@ def test_a_build_for_something_else_is_reported_and_replaced(env):
     assert len(list(env.site.glob("toy-*.dist-info"))) == 1
 
 
+@pytest.mark.cluster
 def test_written_wheels_serve_a_machine_with_no_index_or_cache(env):
     status, output = finish(env.start("wheels"))
     assert status == 0
@@ -192,6 +193,7 @@ def test_a_failed_check_leaves_nothing_installed(env):
     assert env.toy_files() == []
 
 
+@pytest.mark.cluster
 def test_a_killed_build_is_cleared_away_and_started_again(env):
     process = env.start_until("build")
     os.killpg(process.pid, signal.SIGKILL)
@@ -215,6 +217,7 @@ def test_a_build_stays_unchecked_until_its_check_has_passed(env):
     assert env.events() == ["metadata", "build", "check", "check"]
 
 
+@pytest.mark.cluster
 def test_ctrl_c_during_the_check_removes_the_build(env):
     process = env.start_until("check")
     process.send_signal(signal.SIGINT)
@@ -222,6 +225,7 @@ def test_ctrl_c_during_the_check_removes_the_build(env):
     assert env.toy_files() == []
 
 
+@pytest.mark.cluster
 def test_concurrent_installs_build_and_check_once(env):
     first = env.start_until("build")
     second = env.start()

@@ -3,15 +3,14 @@
 import numpy as np
 import pytest
 
+from support.groups import MULTI_PROCESS
 from support.shared_job import of_script
 
 SCRIPT = "tests/collectives/replicated/script.py"
-SLOW = [
-    pytest.param(name, marks=pytest.mark.cluster) for name in ("byteps", "multi_worker_mirrored")
-]
+BACKENDS = [pytest.param(name, marks=pytest.mark.cluster) for name in MULTI_PROCESS]
 
 
-@pytest.fixture(scope="module", params=["horovod", *SLOW])
+@pytest.fixture(scope="module", params=BACKENDS)
 def job(request):
     return of_script(SCRIPT, request.param, 2)
 
