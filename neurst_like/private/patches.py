@@ -5,6 +5,7 @@ or variable, to shard it, are in `sharding.py`.
 """
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.ops import control_flow_util_v2
 
 from neurst_like.private.models import replaced, tensorflow_function
+
+_RNN = importlib.import_module("keras.src.backend.tensorflow.rnn")  # A function hides its name.
 
 Wrap = Callable[[Any], Any]
 """Takes the function that is there now, and gives the one to put in its place."""
@@ -80,6 +83,7 @@ OPTIMIZER_APPLY = Patch(keras.Optimizer, "apply")  # And wherever an optimizer o
 BATCH_NORM_CALL = Patch(keras.layers.BatchNormalization, "call")
 TEXT_VECTORIZATION_CALL = Patch(keras.layers.TextVectorization, "call")
 BATCH_GATHER_GRADIENT = Patch(*tensorflow_function("_BatchGatherGrad"))
+CUDNN_CALLS = [Patch(_RNN, name) for name in ("_cudnn_lstm", "_cudnn_gru")]
 FUNCTION_NAME = Patch(concrete_function, "_inference_name")
 BRANCH_NAME = Patch(control_flow_util_v2, "unique_fn_name")
 BRANCH_GRADIENT_NAME = Patch(control_flow_util_v2, "unique_grad_fn_name")

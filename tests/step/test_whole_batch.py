@@ -1,10 +1,16 @@
 """A step is plain Keras's on the whole batch, on any replicas and micro-batches."""
 
 import functools
+import inspect
 
+import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 
-from support.batch_models import APART, BATCH, CASES, Notices
+from neurst_like import ConfigError, Source, SupervisedTask, Trainer
+from neurst_like.private import patches
+from support.batch_models import APART, BATCH, CASES, SERIES, Case, Does, Notices, pooled
 from support.in_memory import InMemory
 from support.problems import assert_close
 
@@ -25,10 +31,105 @@ def assert_same(found, expected):
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6), (ours, theirs)
 
 
-@pytest.mark.parametrize("cut", CUTS)
-@pytest.mark.parametrize("name", CASES)
+QUICK = {
+    "replicas": ("convolutions", "batch norm of images"),
+    "accumulated": ("lstm", "contrastive", "queue"),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "cut"),
+    [
+        pytest.param(name, cut, marks=[pytest.mark.cluster] * (name not in QUICK[cut]))
+        for name in CASES
+        for cut in CUTS
+        if name not in APART or name in QUICK[cut] or cut == "accumulated"
+    ],
+)
 def test_a_step_is_that_of_keras_and_only_what_must_is_gathered(name, cut):
     notices = Notices()
     assert_same(CASES[name].by_us(observer=notices, **CUTS[cut]()), by_keras(name))
     assert any("is gathered" in each for each in notices.said) == CASES[name].gathers, notices.said
     assert not (name in APART and notices.said), notices.said
+
+
+def test_the_ops_of_a_call_of_cudnn_see_one_micro_batch(monkeypatch):
+    """A stand-in takes the kernel's place, with an op that has no rule, as cuDNN's has none."""
+
+    def gru(
+        inputs,
+        initial_state,
+        kernel,
+        recurrent_kernel,
+        bias,
+        mask,
+        time_major,
+        go_backwards,
+        return_sequences,
+    ):
+        last = tf.map_fn(tf.tanh, inputs[:, -1] @ kernel[:, :2] + initial_state)
+        return last, last[:, tf.newaxis], [last]
+
+    module = patches.CUDNN_CALLS[1].owner
+    assert inspect.signature(gru) == inspect.signature(module._cudnn_gru)
+    monkeypatch.setattr(module, "_cudnn_gru", gru)
+    monkeypatch.setattr(module, "cudnn_ok", lambda *_, **__: True)
+    case, notices = Case(lambda: [keras.layers.GRU(2)], SERIES), Notices()
+    assert_same(case.by_us(InMemory(2), notices), case.by_keras())
+    assert not notices.said
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("batch norm", {"jit_compile": True}),
+        ("contrastive", {"jit_compile": True, "micro_batch_size": 2}),
+        ("texts padded to the longest", {"sparse_updates": True}),
+        ("masked batch norm", {"shard_embeddings": True, "shard_optimizer": True}),
+        ("batch norm of images", {"recompute": True}),
+    ],
+    ids=str,
+)
+def test_meetings_go_with_other_features(name, options):
+    assert_same(CASES[name].by_us(InMemory(2), **options), by_keras(name))
+
+
+@pytest.mark.parametrize("name", ["contrastive", "batch norm of images"])
+def test_exact_mode_keeps_its_bits_through_meetings(name):
+    options = {"exact": True, "micro_batch_size": 2, "batch_norm_size": BATCH}
+    one, three = (CASES[name].by_us(InMemory(replicas), **options) for replicas in (1, 3))
+    assert_close(three[0], one[0], within=0)
+    assert three[1:] == one[1:]
+
+
+def test_a_batch_that_is_cut_keeps_the_padding_of_the_whole():
+    class Sequences(Source):
+        lengths = np.arange(1, 9)
+
+        def __len__(self):
+            return 8
+
+        def read(self, indices):
+            lengths = self.lengths[indices]
+            return np.float32(np.arange(lengths.max()) < lengths[:, None])[..., None], np.stack([lengths / 8] * 2, 1)
+
+    def trained(**settings):
+        task = SupervisedTask(
+            lambda: keras.Sequential([keras.Input((None, 1)), *pooled()]), "mse", Sequences()
+        )
+        return Trainer(task, global_batch_size=4, train_steps=2, **settings).train().model
+
+    assert_close(trained(micro_batch_size=1).get_weights(), trained().get_weights())
+
+
+def test_tokens_that_meet_but_differ_in_length_are_refused():
+    def rows():
+        yield from ((np.ones((n, 1), "float32"), np.ones(2, "float32")) for n in (2, 2, 3, 3))
+
+    def model():
+        return keras.Sequential([keras.Input((None, 1)), *pooled(Does(lambda x: tf.roll(x, 1, 0)))])
+
+    signature = tf.TensorSpec([None, 1]), tf.TensorSpec([2])
+    data = tf.data.Dataset.from_generator(rows, output_signature=signature).batch(2)
+    with pytest.raises(ConfigError, match="differ in length"):
+        Trainer(SupervisedTask(model, "mse", data), global_batch_size=4, train_steps=1).train()

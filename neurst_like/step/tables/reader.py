@@ -113,6 +113,7 @@ class TableReader(Reader):
         for each, its_ids, its_rows in zip(found, ids, rows, strict=True):
             gathers.redirect(each.ids, its_ids)
             gathers.redirect(each.rows, its_rows)
+            values = {s: its_rows if value is each.rows else value for s, value in values.items()}
         # A wrong id makes the step not finite, which all ranks learn of, and none applies.
         if ids and LOSS in values:
             checks = [tf.reduce_all(each) for each in map(layers.in_range, self._calls, ids)]

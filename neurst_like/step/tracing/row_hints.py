@@ -1,5 +1,6 @@
-"""Rewrites two things whose graphs would hide from the partitioner that they keep rows apart."""
+"""Rewrites the code whose graph would hide from the partitioner that they keep rows apart."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,19 @@ def vectorise_text(stock: Callable[..., Any], layer: Any, inputs: Any) -> Any:
         rest = zip(outputs.shape[1:], tf.unstack(tf.shape(outputs))[1:], strict=True)
         return tf.reshape(outputs, [tf.shape(inputs)[0], *(static or n for static, n in rest)])
     return markers.leave_rows(stock(layer, markers.enter_rows(inputs, inputs)), inputs)
+
+
+def recurrent_kernel(stock: Callable[..., Any], *arguments: Any) -> Any:
+    """In place of Keras's calls of cuDNN, whose ops hand their gradients a buffer with no rows."""
+    given = inspect.signature(stock).bind(*arguments).arguments
+    inputs = given["inputs"]
+    if given["time_major"]:
+        return stock(*arguments)
+    for name, value in given.items():
+        if tf.is_tensor(value):
+            is_weight = name in ("kernel", "recurrent_kernel", "bias")
+            given[name] = (markers.enter_whole if is_weight else markers.enter_rows)(value, inputs)
+    return tf.nest.map_structure(lambda each: markers.leave_rows(each, inputs), stock(**given))
 
 
 def batch_gather_gradient(
