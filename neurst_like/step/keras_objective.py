@@ -1,6 +1,8 @@
 """`compile`'s losses and metrics as an `Objective`. Keras's own code computes them."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -56,7 +58,12 @@ class KerasObjective(Objective):
             return tf.zeros_like(weight.examples), weight.examples
         if y is None:
             raise ConfigError("The loss needs targets: give y, or batches of the form (x, y).")
-        loss = tf.reduce_sum(self._loss(y, prediction, weight.sample_weight))
+        with contextlib.ExitStack() as stack:
+            # Keras weighs each output's loss by the batch's static size, which a trace may lack.
+            for metric in self._loss.metrics:
+                update = functools.partial(_weighed, metric.update_state, weight.examples)
+                stack.enter_context(private.overridden(metric, update_state=update))
+            loss = tf.reduce_sum(self._loss(y, prediction, weight.sample_weight))
         if not self._output_losses.metrics:
             self._output_losses.metrics = list(self._loss.metrics)
         return tf.cast(loss, weight.examples.dtype) * weight.examples, weight.examples
@@ -68,3 +75,7 @@ class KerasObjective(Objective):
         self, metrics: Sequence[keras.Metric], y: Any, prediction: Any, weight: Any
     ) -> None:
         super().update_metrics(self._compiled, y, prediction, weight.sample_weight)
+
+
+def _weighed(update: Callable[..., None], examples: tf.Tensor, loss: tf.Tensor, **_: Any) -> None:
+    update(loss, sample_weight=examples)

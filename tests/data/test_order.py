@@ -8,7 +8,7 @@ from neurst_like.api.observer import Observer
 from neurst_like.data.arrays import ArraySource
 from neurst_like.data.batches import SourceBatches, in_order
 from neurst_like.data.cut import Cut, share
-from neurst_like.data.order import micro_batch_keys, shuffled
+from neurst_like.data.order import shuffled, step_keys
 from neurst_like.data.prefetch import prefetched
 from neurst_like.data.reading import stream
 from neurst_like.data.reading.reader import Reader
@@ -59,10 +59,16 @@ def test_a_late_step_of_a_vast_source_is_found_without_the_earlier_ones():
     assert len(set(shuffled(np.arange(10**12 - 99, 10**12), 10**12, 1, 10**6))) == 99
 
 
-def test_the_order_and_keys_that_saved_runs_rely_on_never_change():
+def test_the_order_that_saved_runs_rely_on_never_change():
     assert shuffled(np.arange(8), 8, 1, 0).tolist() == [3, 5, 2, 4, 1, 0, 6, 7]
     assert shuffled(np.arange(3), 2**21, 1, 0).tolist() == [1019941, 1047572, 1968299]
-    assert micro_batch_keys(1, np.array([2]), np.array([3])).tolist() == [[1479240219, 2038508710]]
+
+
+def test_each_seed_and_each_step_of_training_and_of_evaluation_has_a_key_of_its_own():
+    keys = [
+        step_keys(seed, np.arange(50), training) for seed in (0, 1) for training in (True, False)
+    ]
+    assert len(np.unique(np.concatenate(keys), axis=0)) == 200
 
 
 def test_a_stream_resumes_by_reading_only_its_first_and_current_epochs(monkeypatch):

@@ -111,7 +111,9 @@ def test_a_batch_that_is_cut_keeps_the_padding_of_the_whole():
 
         def read(self, indices):
             lengths = self.lengths[indices]
-            return np.float32(np.arange(lengths.max()) < lengths[:, None])[..., None], np.stack([lengths / 8] * 2, 1)
+            return np.float32(np.arange(lengths.max()) < lengths[:, None])[..., None], np.stack(
+                [lengths / 8] * 2, 1
+            )
 
     def trained(**settings):
         task = SupervisedTask(
