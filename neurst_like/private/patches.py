@@ -83,6 +83,7 @@ OPTIMIZER_APPLY = Patch(keras.Optimizer, "apply")  # And wherever an optimizer o
 BATCH_NORM_CALL = Patch(keras.layers.BatchNormalization, "call")
 TEXT_VECTORIZATION_CALL = Patch(keras.layers.TextVectorization, "call")
 BATCH_GATHER_GRADIENT = Patch(*tensorflow_function("_BatchGatherGrad"))
+CTC_LOSS = Patch(tf.nn, "ctc_loss")
 CUDNN_CALLS = [Patch(_RNN, name) for name in ("_cudnn_lstm", "_cudnn_gru")]
 FUNCTION_NAME = Patch(concrete_function, "_inference_name")
 BRANCH_NAME = Patch(control_flow_util_v2, "unique_fn_name")

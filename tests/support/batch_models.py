@@ -163,6 +163,10 @@ def joined_and_parted(x):
     return first * second + both[2 * tf.shape(x)[0] :]
 
 
+def mixes_tokens(x):
+    return tf.reshape(tf.roll(tf.reshape(x, [-1, 2]), 1, 0), tf.shape(x))
+
+
 def in_a_loop(x):
     return ops.fori_loop(0, 3, lambda _, state: ops.tanh(state) + x, x)
 
@@ -323,6 +327,8 @@ APART = {
             keras.metrics.BinaryIoU(name="iou"),
         ],
     ),
+    "ctc": Case(lambda: [layers.Dense(7)], SERIES, TOKENS[:, :2], keras.losses.CTC()),
+    "accuracy of tokens": Case(lambda: embedded(layers.Dense(7)), TOKENS, TOKENS, SPARSE, lambda: ["sparse_categorical_accuracy"]),
     "gradient that clips": doing(lambda x: clips_backward(x)),
 }
 MEETING = {
@@ -354,6 +360,7 @@ MEETING = {
     "contrastive": Case(dense, loss=contrastive, metrics=lambda: [top_1], gathers=True),
     "ranking": Case(dense, loss=ranking, gathers=True),
     "roll": doing(lambda x: x * tf.roll(x, 1, 0), gathers=True),
+    "tokens that mix": Case(lambda: pooled(layers.Dense(2), Does(mixes_tokens)), SERIES, gathers=True, varying=True),
     "first rows": doing(lambda x: x - x[:1] + tf.cumsum(x)[::-1], gathers=True),
     "selection": Case(dense, loss=lambda y, p: tf.reduce_sum(((y - p) ** 2)[y > 0]), gathers=True),
     "loop that mixes": doing(centred_in_a_loop, gathers=True),

@@ -96,6 +96,7 @@ class Capture(KeyedScope):
         self.intercept(patches.BATCH_NORM_CALL, normalise)
         self.intercept(patches.TEXT_VECTORIZATION_CALL, row_hints.vectorise_text)
         self.intercept(patches.BATCH_GATHER_GRADIENT, row_hints.batch_gather_gradient)
+        self.intercept(patches.CTC_LOSS, row_hints.ctc_loss)
         for patch in patches.CUDNN_CALLS:
             self.intercept(patch, row_hints.recurrent_kernel)
         return super().__enter__()

@@ -36,6 +36,19 @@ def recurrent_kernel(stock: Callable[..., Any], *arguments: Any) -> Any:
     return tf.nest.map_structure(lambda each: markers.leave_rows(each, inputs), stock(**given))
 
 
+def ctc_loss(stock: Callable[..., tf.Tensor], *arguments: Any, **options: Any) -> tf.Tensor:
+    """In place of `tf.nn.ctc_loss`, which flattens and scans all examples together."""
+    given = inspect.signature(stock).bind(*arguments, **options).arguments
+    labels = given["labels"]
+    if not tf.is_symbolic_tensor(labels) or given.get("unique") is not None:
+        return stock(*arguments, **options)
+    if given.get("logits_time_major", True):
+        given |= {"logits": tf.transpose(given["logits"], [1, 0, 2]), "logits_time_major": False}
+    for name in ("labels", "logits", "label_length", "logit_length"):
+        given[name] = markers.enter_rows(tf.convert_to_tensor(given[name]), labels)
+    return markers.leave_rows(tf.ensure_shape(stock(**given), [None]), labels)
+
+
 def batch_gather_gradient(
     stock: Callable[..., tf.Tensor],
     table_shape: tf.Tensor,

@@ -185,7 +185,7 @@ class MicroBatch:
         if value.entries is not None:
             return tensor_of(value.entries, value.dtype)
         if isinstance(split, Rows) and not value.is_list:
-            whole = with_dims(self._gathered(local, split), value.shape)
+            whole = with_dims(self._gathered(value, split), value.shape)
             self.meetings[-1] = self.meetings[-1]._replace(gathers_rows=True)
             return whole
         if split is Fold.SUM and (local.dtype.is_floating or local.dtype in _SUMMED_AS_FLOATS):
@@ -196,16 +196,18 @@ class MicroBatch:
         assert isinstance(split, Own | Rows)
         raise Unsplittable
 
-    def _gathered(self, local: tf.Tensor, rows: Rows) -> tf.Tensor:
-        if rows == Rows(0):
-            return self.meet(local, is_sum=False)
-        order = [rows.axis, *(axis for axis in range(local.shape.rank) if axis != rows.axis)]
-        moved = tf.transpose(local, order)
-        blocks = tf.reshape(moved, tf.concat([[tensor_of(rows.outer), -1], tf.shape(moved)[1:]], 0))
-        swapped = [1, 0, *range(2, len(order) + 1)]
-        blocks = tf.transpose(self.meet(tf.transpose(blocks, swapped), is_sum=False), swapped)
-        joined = tf.reshape(blocks, tf.concat([[-1], tf.shape(blocks)[2:]], 0))
-        return tf.transpose(joined, np.argsort(order))
+    def _gathered(self, value: Value, rows: Rows) -> tf.Tensor:
+        """Examples travel along the first axis, so that any other length is compared on arrival."""
+        inner = self.per_example(value.shape[rows.axis], rows.outer)
+        if rows == Rows(0) and inner == 1:
+            return self.meet(value.local, is_sum=False)
+        before, after = value.shape[: rows.axis], value.shape[rows.axis + 1 :]
+        blocks = [times(*before, rows.outer), self.size, times(inner, *after)]
+        local = with_dims(tf.reshape(value.local, tensor_of(blocks)), blocks)
+        merged = tf.transpose(self.meet(tf.transpose(local, [1, 0, 2]), is_sum=False), [1, 0, 2])
+        if lengths.are_numbers([*before, *after]):  # Then no micro-batch is needed for the shape.
+            return tf.reshape(merged, [*before, -1, *after])
+        return tf.reshape(merged, tensor_of(list(value.shape)))
 
 
 def with_dims(tensor: tf.Tensor, dims: Sequence[Length]) -> tf.Tensor:

@@ -105,6 +105,13 @@ def _elementwise(op: tf.Operation, *inputs: Value) -> Axes:
     return Axes(each, [max(each, key=len)])
 
 
+@rule("Bitcast")
+def _bitcast(op: tf.Operation, value: Value) -> Axes:
+    if value.dtype.size != op.outputs[0].dtype.size:
+        raise Unsplittable
+    return _elementwise(op, value)
+
+
 @rule("Select")
 def _select(op: tf.Operation, test: Value, *options: Value) -> Axes:
     labels = _labels(options[0].rank)
