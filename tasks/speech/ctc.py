@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from neurst_like.step.graphs.partition import markers
+
 
 def positions_needed(labels: np.ndarray) -> np.ndarray:
     """For each row of padded ids: a position for each, and a blank between two that are equal."""
@@ -17,17 +19,25 @@ def summed_loss(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The loss of all rows that have labels, and the number of labels."""
     counts = tf.math.count_nonzero(labels, axis=1)
+    # The graph can't show that a sparse tensor keeps its rows apart, so without the markers, the
+    # step would gather all micro-batches' logits.
+    given = labels, logits, tf.where(counts > 0, positions, 0)
+    own = (markers.enter_rows(tensor, counts) for tensor in given)
+    losses = markers.leave_rows(_losses(*own), counts)
+    return tf.reduce_sum(losses), tf.cast(tf.reduce_sum(counts), tf.float32)
+
+
+def _losses(labels: tf.Tensor, logits: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
     # This is the native kernel: `keras.ops.ctc_loss` would run a loop of small ops. It wants the
-    # blank last. It refuses a row with no labels, so such a row gets one, and no positions.
+    # blank last. It refuses a row with no labels, so such a row, which has no positions, gets one.
     sparse = tf.sparse.from_dense(tf.concat([tf.maximum(labels[:, :1], 1), labels[:, 1:]], axis=1))
-    losses = tf.compat.v1.nn.ctc_loss(
+    return tf.compat.v1.nn.ctc_loss(
         sparse.with_values(sparse.values - 1),
         tf.concat([logits[:, :, 1:], logits[:, :, :1]], axis=2),
-        tf.where(counts > 0, positions, 0),
+        positions,
         ignore_longer_outputs_than_inputs=True,
         time_major=False,
     )
-    return tf.reduce_sum(losses), tf.cast(tf.reduce_sum(counts), tf.float32)
 
 
 def best_path(logits: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
