@@ -112,6 +112,21 @@ def test_it_learns_and_then_takes_raw_text_without_the_data_or_the_preset(task_o
     assert min(cosines[0, 1], cosines[2, 3]) > cosines[:2, 2:].max() + 0.3
 
 
+@pytest.mark.cluster
+def test_micro_batches_of_other_lengths_take_the_step_of_the_whole_batch(task_on, tmp_path):
+    texts, _ = labelled(24)
+    task = task_on({"anchor": texts[:8], "positive": texts[8:16], "negative": texts[16:]})
+
+    def weights(size):
+        settings = {"global_batch_size": 8, "micro_batch_size": size, "jit_compile": False}
+        trainer = Trainer(task, optimizer=keras.optimizers.SGD(0.1), train_steps=2, **settings)
+        trainer.train(tmp_path / str(size))
+        return keras.saving.load_model(tmp_path / f"{size}/model.keras").get_weights()
+
+    for found, expected in zip(weights(2), weights(None), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("columns", "options", "message"),
     [
