@@ -1,6 +1,5 @@
 """Puts a compiled step together: it chooses each phase's reducers, and decides on XLA."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +20,6 @@ from neurst_like.step.core.parameters import Parameters, Reader
 from neurst_like.step.core.phase import TOTAL, Carried, Phase, StepPlan, Values
 from neurst_like.step.core.reducer import Reducer
 from neurst_like.step.graphs import xla
-from neurst_like.step.graphs.recompute import recomputing
 from neurst_like.step.graphs.stages import staged
 from neurst_like.step.hooks import StepHook
 from neurst_like.step.local_pass import LocalPass
@@ -100,8 +98,10 @@ class Assembler:
         self, plan: StepPlan, phase: Phase, fuses: bool, earlier: Sequence[CompiledPhase]
     ) -> CompiledPhase:
         options, parameters = self._options, self._parameters
-        passes = [LocalPass(self._reader(each), options.exact) for each in phase.passes]
-        reader = self._reader(phase)
+        passes = [
+            LocalPass(parameters.reader(each, self._spec), options.exact) for each in phase.passes
+        ]
+        reader = parameters.reader(phase, self._spec)
         choose = functools.partial(self._reducers, phase.dtype, fuses and phase.has_gradient)
         contribution = Contribution(reader, choose)
         wants_xla = bool(self._jit_compile) and phase.has_gradient
@@ -129,11 +129,6 @@ class Assembler:
             ],
             **common,
         )
-
-    def _reader(self, phase: Phase) -> Reader:
-        if self._options.recompute and phase.has_gradient:
-            phase = dataclasses.replace(phase, contribute=recomputing(phase.contribute))
-        return self._parameters.reader(phase, self._spec)
 
     def _each_replica_has(self) -> tuple[int, int | None]:
         """The least and the most micro-batches of a replica's step, where they are known."""

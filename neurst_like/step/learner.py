@@ -222,6 +222,8 @@ class Learner:
                 f"The step runs eagerly on one replica only, and this job has {self.backend.size}. "
                 "Use --replicas=1, or turn off run_eagerly and tf.config.run_functions_eagerly."
             )
+        if eager and self.options.recompute:
+            raise ConfigError("recompute needs a traced step, so it can't go with run_eagerly.")
         quiet = xla.without_breakpoints() if eager else contextlib.nullcontext()
         sums = private.sums_in_fixed_order() if self.options.exact else contextlib.nullcontext()
         with xla.running_eagerly(eager), quiet, sums, private.repeatable_function_names():

@@ -7,7 +7,14 @@ import tensorflow as tf
 from keras import layers
 
 from neurst_like import ConfigError, GradAccumModel, private
-from neurst_like.step.graphs.recompute import recomputing
+from neurst_like.data.cut import Cutting
+from neurst_like.data.feed import BatchSpec
+from neurst_like.step.core.accumulation import Contribution
+from neurst_like.step.graphs.recompute import recompute
+from neurst_like.step.options import StepOptions
+from neurst_like.step.reducers.gathered import Kept
+from neurst_like.training.step_cache import compiled_learner
+from support.in_memory import InMemory
 from support.problems import assert_close, integers, random
 
 
@@ -49,27 +56,65 @@ def test_the_weights_are_those_of_a_step_that_keeps_its_activations(kind, jit_co
 
 
 def test_the_backward_pass_reads_only_the_activations_between_segments():
-    def gradients(weights, arrays, key):
+    def gradients(weights, arrays, recomputes):
         with tf.GradientTape() as tape:
             tape.watch(weights)
             x = arrays[0]
             for weight in weights:
                 x = tf.tanh(x @ weight)
                 activations.append(x)
-        return dict(enumerate(tape.gradient(x, weights)))
+        found = tape.gradient(x, weights)
+        if recomputes:
+            recompute(found, {})
+        return found
 
-    def run(function):
+    def run(recomputes):
         activations.clear()
-        arguments = [tf.constant(w) for w in random(16, 3, 3)], [tf.constant(random(2, 3))], None
-        values = tf.function(function, autograph=False)(*arguments)
+        arguments = (
+            [tf.constant(w) for w in random(16, 3, 3)],
+            [tf.constant(random(2, 3))],
+            recomputes,
+        )
+        values = tf.function(gradients, autograph=False)(*arguments)
         held = [any("gradient_tape" in op.name for op in x.consumers()) for x in activations]
-        return np.array(list(values.values())), sum(held)
+        return np.array(values), sum(held)
 
     activations = []
-    (expected, before), (found, after) = run(gradients), run(recomputing(gradients))
+    (expected, before), (found, after) = run(False), run(True)
     np.testing.assert_array_equal(found, expected)
     assert before == 16
     assert after <= 4 + 3  # The last of four segments, and the three cuts.
+
+
+def test_fewer_activations_are_kept_between_the_passes_that_batch_norm_needs():
+    def kept(recompute):
+        blocks = [
+            x
+            for _ in range(9)
+            for x in (layers.Conv2D(2, 1, activation="tanh"), layers.BatchNormalization())
+        ]
+        model = keras.Sequential([keras.Input((3, 3, 2)), *blocks])
+        model.compile("sgd", "mse")
+        learner = compiled_learner(model, InMemory(2), StepOptions(recompute=recompute), False)
+        learner.build(batch := (random(2, 3, 3, 2),) * 2, 4, "train")
+        plan = learner._front_end.plan(
+            spec := BatchSpec(batch), Cutting(4, 2, 2, False, False), True
+        )
+        passes = [*plan.phases[0].passes, plan.phases[0]]
+        needs = [
+            {k for k, s in each.needs.items() if s.shape == spec.leaves[0].shape} for each in passes
+        ]
+        # What is alive when the forward pass ends: later passes read it, and earlier ones made it.
+        made = {
+            s.name
+            for each in passes[:9]
+            for s in Contribution(learner._parameters.reader(each, spec), lambda v: [Kept(list(v))])
+            .reducers[0]
+            .segments
+        }
+        return len(made & set().union(*needs[10:]))
+
+    assert kept(True) <= kept(False) / 2
 
 
 def test_an_eager_step_refuses_it():

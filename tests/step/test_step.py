@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 from neurst_like import ConfigError, Source, SupervisedTask, TrainingError
+from neurst_like.step.core.accumulation import Contribution
 from support import problems
 from support.cases import Records
 from support.problems import Problem
@@ -60,17 +61,20 @@ def test_moving_statistics_are_the_mean_over_micro_batches():
     assert trained.layers[0].moving_variance.numpy() == pytest.approx(0.5)  # One example has none.
 
 
-def test_the_model_never_sees_more_than_a_micro_batch():
-    class Watcher(layers.Layer):
-        def call(self, x, training=False):
-            if training:
-                seen.append(x.shape[0])
-            return x
+def test_no_activation_is_larger_than_a_micro_batch_even_where_examples_meet(monkeypatch):
+    def model():
+        hidden = [layers.Dense(5), layers.BatchNormalization(), layers.Dropout(0.5)]
+        return keras.Sequential([keras.Input((3,)), *hidden, layers.Dense(1)])
 
-    seen = []
-    model = lambda: keras.Sequential([keras.Input((3,)), Watcher(), layers.Dense(1)])  # noqa: E731
-    Problem(model, problems.ADAMW.data, batch=96).train(micro_batch_size=4)
-    assert set(seen) == {4}
+    graphs, call = [], Contribution.call
+    monkeypatch.setattr(
+        Contribution, "call", lambda self, *a: graphs.append(self.function.graph) or call(self, *a)
+    )
+    Problem(model, problems.ADAMW.data, batch=96).train(micro_batch_size=4, batch_norm_size=96)
+    ops = [op for graph in graphs for op in graph.get_operations()]
+    matrices = {tuple(t.shape) for op in ops for t in op.outputs if t.shape.rank == 2}
+    assert (4, 5) in matrices
+    assert {length for shape in matrices for length in shape} <= {1, 3, 4, 5}
 
 
 def test_a_task_may_branch_on_a_tensor():

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,6 +11,8 @@ import tensorflow as tf
 
 from neurst_like import ConfigError, Source, SupervisedTask, Trainer
 from neurst_like.private import patches
+from neurst_like.step.graphs.partition.partitioner import Partitioner
+from neurst_like.step.graphs.partition.values import Unsplittable
 from support.batch_models import APART, BATCH, CASES, SERIES, Case, Does, Notices, pooled
 from support.in_memory import InMemory
 from support.problems import assert_close
@@ -51,6 +54,11 @@ def test_a_step_is_that_of_keras_and_only_what_must_is_gathered(name, cut):
     assert_same(CASES[name].by_us(observer=notices, **CUTS[cut]()), by_keras(name))
     assert any("is gathered" in each for each in notices.said) == CASES[name].gathers, notices.said
     assert not (name in APART and notices.said), notices.said
+
+
+def test_a_graph_that_cannot_be_partitioned_runs_on_the_gathered_batch(monkeypatch):
+    monkeypatch.setattr(Partitioner, "_made", mock.Mock(side_effect=Unsplittable))
+    assert_same(CASES["lstm"].by_us(InMemory(2)), by_keras("lstm"))
 
 
 def test_the_ops_of_a_call_of_cudnn_see_one_micro_batch(monkeypatch):

@@ -328,7 +328,13 @@ APART = {
         ],
     ),
     "ctc": Case(lambda: [layers.Dense(7)], SERIES, TOKENS[:, :2], keras.losses.CTC()),
-    "accuracy of tokens": Case(lambda: embedded(layers.Dense(7)), TOKENS, TOKENS, SPARSE, lambda: ["sparse_categorical_accuracy"]),
+    "accuracy of tokens": Case(
+        lambda: embedded(layers.Dense(7)),
+        TOKENS,
+        TOKENS,
+        SPARSE,
+        lambda: ["sparse_categorical_accuracy"],
+    ),
     "gradient that clips": doing(lambda x: clips_backward(x)),
 }
 MEETING = {
@@ -360,7 +366,9 @@ MEETING = {
     "contrastive": Case(dense, loss=contrastive, metrics=lambda: [top_1], gathers=True),
     "ranking": Case(dense, loss=ranking, gathers=True),
     "roll": doing(lambda x: x * tf.roll(x, 1, 0), gathers=True),
-    "tokens that mix": Case(lambda: pooled(layers.Dense(2), Does(mixes_tokens)), SERIES, gathers=True, varying=True),
+    "tokens that mix": Case(
+        lambda: pooled(layers.Dense(2), Does(mixes_tokens)), SERIES, gathers=True, varying=True
+    ),
     "first rows": doing(lambda x: x - x[:1] + tf.cumsum(x)[::-1], gathers=True),
     "selection": Case(dense, loss=lambda y, p: tf.reduce_sum(((y - p) ** 2)[y > 0]), gathers=True),
     "loop that mixes": doing(centred_in_a_loop, gathers=True),

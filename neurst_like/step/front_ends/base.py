@@ -23,6 +23,7 @@ from neurst_like.step.core.phase import StepPlan
 from neurst_like.step.core.totals import Logs, TotalsFormat
 from neurst_like.step.graphs import xla
 from neurst_like.step.graphs.partition.partitioner import NeedsFixedSize
+from neurst_like.step.graphs.partition.values import Unsplittable
 from neurst_like.step.options import StepOptions
 from neurst_like.step.planning import notices
 from neurst_like.step.planning.capture import Capture
@@ -109,13 +110,24 @@ class FrontEnd(abc.ABC):
             return self._eager_plan(mode, spec)
         is_whole = cutting.is_whole and not mode.groups.size
         fixed = spec.leaves[0].shape[0] if is_whole else None
+        trace = functools.partial(
+            WholeBatch,
+            functools.partial(self.run, mode),
+            self.parameters,
+            self._variables,
+            self._metric_variables,
+            spec,
+        )
         try:
-            return self._planned(mode, spec, cutting, is_whole, fixed)
-        except (TypeError, ValueError, NeedsFixedSize) as error:
+            whole = trace(fixed)
+        except (TypeError, ValueError) as error:
             if isinstance(error, ConfigError) or fixed:
                 raise
-        # The code needs the batch's size as a Python number.
-        return self._planned(mode, spec, cutting, is_whole, cutting.rows)
+            whole = trace(cutting.rows)  # The code needs the batch's size as a Python number.
+        try:
+            return self._planned(whole, mode.training, spec, cutting, is_whole)
+        except NeedsFixedSize:
+            return self._planned(trace(cutting.rows), mode.training, spec, cutting, is_whole)
 
     def replay(self, batch: Batch, key: tf.Tensor) -> list[Any]:
         """Eagerly, changing nothing: the training losses of `batch`, and then its gradients."""
@@ -181,13 +193,12 @@ class FrontEnd(abc.ABC):
             return self.run(Mode(training), mapping, as_tensors(batch), key)
 
     def _planned(
-        self, mode: Mode, spec: BatchSpec, cutting: Cutting, is_whole: bool, rows: int | None
+        self, whole: WholeBatch, training: bool, spec: BatchSpec, cutting: Cutting, is_whole: bool
     ) -> StepPlan:
-        code, metrics = functools.partial(self.run, mode), self._metric_variables
-        whole = WholeBatch(code, self.parameters, self._variables, metrics, spec, rows)
+        metrics, rows = self._metric_variables, whole.rows
         ends = whole.metrics_before, whole.metrics_after
         state = self._metric_state(rules_across(whole.traced, *ends, whole.results))
-        logs = [Segment("metric", name, _shape(name, t)) for name, t in whole.other_logs.items()]
+        logs = [Segment("metric", name, _shape(t)) for name, t in whole.other_logs.items()]
         specs = [tf.TensorSpec(variable.shape, variable.dtype) for variable in metrics]
         derive = functools.cache(lambda: xla.trace(whole.derive_logs, [specs]))
 
@@ -197,12 +208,18 @@ class FrontEnd(abc.ABC):
             found |= {segment.label: values[segment] for segment in logs}
             return {name: np.asarray(found[name]).tolist() for name in whole.log_names}
 
-        totals = self._totals(mode.training, state, logs, read_logs)
-        flow = Dataflow(whole, self.parameters, spec, state, totals, logs, is_whole, mode.training)
+        totals = self._totals(training, state, logs, read_logs)
+        partition = functools.partial(
+            Dataflow, whole, self.parameters, spec, state, totals, logs, is_whole, training
+        )
+        try:
+            flow = partition()
+        except Unsplittable:  # A tensor can be neither kept apart nor gathered.
+            flow = partition(splits=False)
         # Exact mode runs the same ops whatever a replica's share is, since they round the same.
-        keeps = mode.training and not (cutting.accumulates or self.options.exact)
-        passes = PassMaker(flow, keeps)
-        if mode.training:
+        keeps = training and not (cutting.accumulates or self.options.exact)
+        passes = PassMaker(flow, keeps, self.options.recompute)
+        if training:
             plan = self._training_plan(
                 lambda scaling: PhaseMaker(flow, passes, self.parameters, scaling).phases(), totals
             )
@@ -211,16 +228,16 @@ class FrontEnd(abc.ABC):
         is_fixed = rows is not None and (not is_whole or spec.leaves[0].shape[0] is None)
         return plan._replace(
             fixed_size=rows if is_fixed else None,
-            notices=notices.of(flow, passes, not keeps) if mode.training else (),
+            notices=notices.of(flow, passes, not keeps) if training else (),
             unseeded=xla.unseeded_ops(whole.traced.function),
         )
 
 
-def _shape(name: str, log: tf.Tensor) -> tuple[int, ...]:
+def _shape(log: tf.Tensor) -> tuple[int, ...]:
     if log.shape.rank is None:
         return ()
     if not log.shape.is_fully_defined():
-        raise ValueError(f"The log {name} has the shape {log.shape}, which follows the batch.")
+        raise NeedsFixedSize
     return tuple(log.shape)
 
 

@@ -13,6 +13,7 @@ from neurst_like import private
 from neurst_like.api.source import Batch
 from neurst_like.api.task import Objective
 from neurst_like.data.feed import BatchSpec, as_tensors
+from neurst_like.errors import ConfigError
 from neurst_like.step.class_weights import ClassWeights
 from neurst_like.step.core import loss_scale
 from neurst_like.step.core.layout import LOSS, WEIGHT, AppliedBy, Segment, sum_dtype
@@ -78,6 +79,7 @@ class ObjectiveStep(FrontEnd):
                     target = tf.math.divide_no_nan(target, weight) * scale
             if mode.training:
                 gradients = capture.gradients(functools.partial(tape.gradient, target), trained)
+                self._require_a_gradient(gradients)
                 pairs = zip(gradients, trained, strict=True)
                 summed = [(_times(g, v, weight / scale) if is_true else g, v) for g, v in pairs]
                 capture.apply(self._optimizer, summed, Merge.WEIGHTED)
@@ -112,6 +114,13 @@ class ObjectiveStep(FrontEnd):
             loss += weight * sum(added[1:], added[0])
         objective.update_metrics(self._own_metrics, y, prediction, sample_weight)
         return Score(loss, weight)
+
+    def _require_a_gradient(self, gradients: Sequence[Any]) -> None:
+        if all(gradient is None for gradient in gradients):
+            raise ConfigError(
+                "The loss depends on no weight that is trainable and not frozen, so there is "
+                "nothing to train. Check the loss and freeze_variables."
+            )
 
     def _build(self, examples: Batch, training: bool) -> None:
         few = as_tensors(examples)

@@ -9,7 +9,7 @@ give no gradient to the weights, since in the step they are tensors and not vari
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.data.subgraphs import copy_ops, needed_ops
-from neurst_like.errors import ConfigError
 from neurst_like.step.graphs.traced import PRODUCTS, backward_ops
 
 DRAW_KEY_SCOPE = "draw_key"
@@ -27,22 +26,19 @@ DRAW_KEY_SCOPE = "draw_key"
 _NEVER_COPIED = ("Gather", "If", "While", "Case", "PartitionedCall", "TensorList", "Placeholder")
 
 
-def recomputing(function: Callable[..., dict]) -> Callable[..., dict]:
-    """`function`, which takes a gradient, with the same results and less memory."""
-    if tf.config.functions_run_eagerly():
-        raise ConfigError("recompute needs a traced step, so it can't go with run_eagerly.")
+def recompute(targets: Sequence[Any], sources: Mapping[tf.Operation, tf.Operation]) -> None:
+    """Edits the graph of `targets`, which are gradients, for the same results with less memory.
 
-    def call(*arguments: Any) -> dict:
-        values = function(*arguments)
-        _rewire(needed_ops(tf.nest.flatten(list(values.values()), expand_composites=True), ()))
-        return values
-
-    return call
+    Args:
+        sources: For each placeholder that will be fed a sum, the op that gives its terms.
+    """
+    ops = needed_ops(targets, ())
+    with ops[0].graph.as_default():
+        _rewire(ops, backward_ops(ops, sources))
 
 
-def _rewire(ops: Sequence[tf.Operation]) -> None:
+def _rewire(ops: Sequence[tf.Operation], backward: set[tf.Operation]) -> None:
     place = {op: index for index, op in enumerate(ops)}
-    backward = backward_ops(ops)
     products = [op for op in ops if op in backward and op.type.startswith(PRODUCTS)]
     if not products:
         return

@@ -83,10 +83,16 @@ def has_custom_gradients(ignored: str) -> bool:
     return any(private.has_custom_gradient(n) and ignored not in n.name for n in nodes)
 
 
-def backward_ops(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
-    """Those of `ops`, given in the graph's order, that a gradient tape made or that follow them."""
+def backward_ops(
+    ops: Iterable[tf.Operation], sources: Mapping[tf.Operation, tf.Operation] | None = None
+) -> set[tf.Operation]:
+    """Those of `ops`, given in the graph's order, that a gradient tape made or that follow them.
+
+    `sources` has, for some placeholders, the op that they follow.
+    """
     found: set[tf.Operation] = set()
     for op in ops:
-        if "gradient_tape/" in op.name or any(tensor.op in found for tensor in op.inputs):
+        before = [(sources or {}).get(op), *(tensor.op for tensor in op.inputs)]
+        if "gradient_tape/" in op.name or not found.isdisjoint(before):
             found.add(op)
     return found

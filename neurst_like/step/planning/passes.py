@@ -18,6 +18,7 @@ from neurst_like.step.core.phase import Phase, Prelude, Values
 from neurst_like.step.graphs import xla
 from neurst_like.step.graphs.partition.micro_batch import Meeting
 from neurst_like.step.graphs.partition.origins import Follows, Origin, Origins
+from neurst_like.step.graphs.recompute import recompute
 from neurst_like.step.graphs.traced import PRODUCTS
 from neurst_like.step.planning.dataflow import Dataflow
 
@@ -40,6 +41,7 @@ class PassMaker:
 
     Args:
         keeps: Whether activations are kept between the passes of a phase.
+        recomputes: Whether the backward pass computes most activations again.
 
     Attributes:
         held: The meetings that have been planned so far.
@@ -48,8 +50,8 @@ class PassMaker:
         distinct_products: How many those are, if none is counted twice in a phase.
     """
 
-    def __init__(self, flow: Dataflow, keeps: bool) -> None:
-        self._flow, self._keeps = flow, keeps
+    def __init__(self, flow: Dataflow, keeps: bool, recomputes: bool) -> None:
+        self._flow, self._keeps, self._recomputes = flow, keeps, recomputes
         self._own = {tensor.name for tensor in [*flow.arrays, flow.start]}
         self._carried: set[str] = set()
         self.held: dict[str, Meeting] = {}
@@ -79,6 +81,9 @@ class PassMaker:
         """The phase whose last pass computes `targets`, with any passes that must come before."""
         meetings = self.awaited_by([*targets, *effects])
         self.held |= meetings
+        if self._recomputes and fields.get("has_gradient"):
+            sources = {each.merged.op: each.local.op for each in meetings.values()}
+            recompute([*targets, *sources.values()], sources)
         rounds = Origins()  # In which `depth` counts just these meetings.
         for meeting in meetings.values():
             rounds.set(meeting.merged, Origin(depth=rounds.of(meeting.local).depth + 1))

@@ -41,12 +41,15 @@ class NeedsFixedSize(Exception):
 class Partitioner:
     """Adds the ops of one micro-batch to the graph that is being built.
 
+    Args:
+        splits: If False, every op runs on the whole batch.
+
     Attributes:
         effects: The prints and assertions among them, which nothing needs but which must run.
     """
 
-    def __init__(self, batch: MicroBatch) -> None:
-        self.batch = batch
+    def __init__(self, batch: MicroBatch, splits: bool) -> None:
+        self.batch, self._splits = batch, splits
         self.effects: list[tf.Operation] = []
         self._graph = tf.compat.v1.get_default_graph()
 
@@ -79,7 +82,7 @@ class Partitioner:
         self.batch.current = None
 
     def _add(self, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-        if self.batch.is_whole:
+        if not self._splits:
             return inputs if op.type in ("Identity", "IdentityN") else self._whole(op, inputs, None)
         axes = None
         with contextlib.suppress(Unsplittable):
@@ -92,8 +95,10 @@ class Partitioner:
         with contextlib.suppress(Unsplittable):
             if axes and (choice := self._label_to_split(op, inputs, axes)):
                 return self._made(op, inputs, self._on_rows(op, inputs, axes, *choice))
-        outputs = self._on_partial_sums(op, inputs, axes) or self._whole(op, inputs, axes)
-        return self._made(op, inputs, outputs)
+        with contextlib.suppress(Unsplittable):
+            if outputs := self._on_partial_sums(op, inputs, axes):
+                return self._made(op, inputs, outputs)
+        return self._made(op, inputs, self._whole(op, inputs, axes))
 
     def _control_flow(
         self, batch: MicroBatch, op: tf.Operation, inputs: list[Value]
@@ -187,8 +192,14 @@ class Partitioner:
                 given.append(batch.rows(value, Rows(labels.index(label), outer), length, depth))
             else:
                 given.append(batch.whole(value))
+        is_vague = op.type == "Sum" and inputs[1].summed_axes and inputs[1].summed_axes.possible
+        made = (
+            [tf.reduce_sum(*given, keepdims=True)]
+            if is_vague
+            else private.copy_op(op, given).outputs
+        )
         outputs: list[Value] = []
-        for tensor, result in zip(private.copy_op(op, given).outputs, axes.outputs, strict=True):
+        for tensor, result in zip(made, axes.outputs, strict=True):
             split: Split = Rows(result.index(label), outer) if label in result else axes.fold
             if op.type == "Mean" and split is Fold.SUM:
                 tensor = batch.share_of(tensor)
@@ -275,6 +286,12 @@ class Partitioner:
     ) -> Value:
         given = None if labels is None else list(map(known.get, labels))
         static = op.outputs[index].shape
+        if (
+            given is not None
+            and tensor.dtype != tf.variant
+            and tensor.shape.rank not in (None, len(given))
+        ):
+            raise Unsplittable
         if given is not None and static.rank == len(given) and tensor.dtype != tf.variant:
             axis = split.axis if isinstance(split, Rows) else None
             pairs = enumerate(zip(given, static, strict=True))

@@ -148,7 +148,8 @@ def _tile(op: tf.Operation, value: Value, multiples: Value) -> Axes:
 @rule("Sum Mean Max Min Prod All Any ArgMax ArgMin")
 def _reduce(op: tf.Operation, value: Value, axes: Value) -> Axes:
     labels, keeps = _labels(value.rank), op.type in FOLDS and op.get_attr("keep_dims")
-    certain, possible = (axes.summed_axes if keeps else None) or (axes.numbers, [])
+    certain, possible = axes.summed_axes or (axes.numbers, [])
+    keeps = keeps or bool(possible)  # Then only a reshape follows, which takes any rank.
     reduced = [_label(axis, value.rank) for axis in [*certain, *possible]]
     folds = op.type in FOLDS and (op.type != "Mean" or value.dtype.is_floating)
     mixed = reduced[len(certain) :] if folds else reduced

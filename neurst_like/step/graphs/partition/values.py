@@ -36,7 +36,8 @@ class Fold(enum.Enum):
     ANY = "any"
 
 
-class Own(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Own:
     """The tensor exists only for each micro-batch by itself: see `markers`."""
 
 
