@@ -66,7 +66,7 @@ class Case:
         dtype = "string" if self.x.dtype == object else self.x.dtype.name
         shape = (None, *self.x.shape[2:]) if self.varying else self.x.shape[1:]
         model = self.kind([keras.Input(shape, dtype=dtype), *self.middle()])
-        optimizer = keras.optimizers.SGD(0.05, momentum=0.5)
+        optimizer = keras.optimizers.SGD(0.05)
         model.compile(
             optimizer, self.loss, metrics=self.metrics(), run_eagerly=eager, jit_compile=False
         )

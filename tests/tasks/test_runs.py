@@ -32,6 +32,10 @@ def runs(tmp_path_factory):
             done = cli(*train(folder / "run", *bindings, gin_file=f"configs/{name}.gin"))
             assert (done.status, done.err) == (0, "")
             assert "\nRead " in done.out or name not in ("bike_sharing", "cifar10")
+            assert "is gathered" not in done.out or name in (
+                "cifar10",
+                "embedding",
+            )  # Those mix rows.
             made[name] = folder, bindings
         return made[name]
 
