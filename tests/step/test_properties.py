@@ -49,7 +49,8 @@ def test_trainer_makes_the_updates_of_plain_keras_on_whole_batches(recipe):
 @settings(max_examples=EXAMPLES)
 @given(recipes(BLOCKS | RANDOM), st.sampled_from(list(RANDOM)), st.integers(1, 4))
 def test_a_random_model_trains_on_any_replicas_and_cut_as_on_one(recipe, block, replicas):
-    recipe = dataclasses.replace(recipe, blocks=(*recipe.blocks[:2], (block, "once")))
+    # Outside a step, in-memory replicas share no assignment, such as that of the final average.
+    recipe = dataclasses.replace(recipe, blocks=(*recipe.blocks[:2], (block, "once")), ema=None)
     whole = dataclasses.replace(recipe, cut=("update_cycle", None))
     assert_same_weights(recipe.by_fit(InMemory(replicas))[0], whole.by_fit()[0])
 
