@@ -27,6 +27,8 @@ Held = Mapping[str, keras.Variable]
 Pack = Callable[[Mapping[str, tf.Tensor], Sequence[tf.Tensor]], Values]
 """Takes a pass's targets by name and the micro-batch's arrays, and gives its values."""
 
+_POOLING_GRADIENTS = ("MaxPoolGrad", "MaxPool3DGrad")
+
 
 class _Pass(NamedTuple):
     """What one pass computes, and from what. Its `prelude` is computed once, before it."""
@@ -133,6 +135,8 @@ class PassMaker:
             # The last pass looks its rows up again, since that is where ids are checked.
             again = {t.name for t in flow.lookups} if each is targets[-1] else set()
             ops = flow.traced.needed(each, flow.inputs | self._carried | (kept - again))
+            # oneDNN's gradient of a pooling, much the faster, needs the pooling in its own graph.
+            again |= {op.inputs[1].name for op in ops if op.type in _POOLING_GRADIENTS}
             once = {op for op in ops if flow.origins.of(op).follows == Follows.BATCH}
             read = [*(t for op in ops if op not in once for t in op.inputs), *each]
             prelude = {t.name: t for t in read if isinstance(t, tf.Tensor) and t.op in once}

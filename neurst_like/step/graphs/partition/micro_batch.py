@@ -76,6 +76,11 @@ class MicroBatch:
             value.entries = entries_of(lambda: tensor, np.full(tensor.shape.as_list(), None))
         return value
 
+    def of_rows(self, tensor: tf.Tensor, rows: Rows, known: Sequence[Length | None]) -> Value:
+        """The value of which `tensor` is the micro-batch's rows. `known` is the whole's shape."""
+        dims = dims_of(tensor, known) or ()
+        return Value(tensor.dtype, dims, rows, with_dims(tensor, self.local_shape(dims, rows)))
+
     def whole(self, value: Value) -> tf.Tensor:
         """All of the tensor. It may take a meeting."""
         waiting = [value]

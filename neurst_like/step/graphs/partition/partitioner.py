@@ -324,6 +324,8 @@ def _unchanged(batch: MicroBatch, op: tf.Operation, inputs: list[Value]) -> list
         return inputs
     if op.type == "Sum" and (axes := inputs[1].summed_axes) and not axes.possible:
         return inputs[:1] if all(inputs[0].shape[axis] == 1 for axis in axes.certain) else None
+    if op.type == "Transpose" and inputs[1].numbers == list(range(inputs[0].rank)):
+        return inputs[:1]
     if op.type in ("Reshape", "BroadcastTo") and inputs[1].entries is not None:
         return inputs[:1] if inputs[0].dims == tuple(inputs[1].lengths) else None
     return None

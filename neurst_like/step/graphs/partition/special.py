@@ -6,10 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from neurst_like import private
-from neurst_like.step.graphs.partition import lengths, markers
+from neurst_like.step.graphs.partition import batch_norm, lengths, markers
 from neurst_like.step.graphs.partition.lengths import Length, as_array, quotient, tensor_of, times
 from neurst_like.step.graphs.partition.markers import Marker
-from neurst_like.step.graphs.partition.micro_batch import MicroBatch, with_dims
+from neurst_like.step.graphs.partition.micro_batch import MicroBatch
 from neurst_like.step.graphs.partition.rules import expanded_slice
 from neurst_like.step.graphs.partition.values import (
     Dims,
@@ -38,7 +38,7 @@ def marked(batch: MicroBatch, op: tf.Operation, inputs: list[Value]) -> Outputs:
     if marker is Marker.EXAMPLE_NUMBERS:
         inner, total = tensor_of(batch.per_example(length, rows.outer)), tensor_of(batch.total)
         numbers = batch.indices(rows.outer, length) // inner % total
-        return [_rows(batch, numbers, rows, [length]), like]
+        return [batch.of_rows(numbers, rows, [length]), like]
     if marker is Marker.ENTER_ROWS:
         return [Value(value.dtype, None, Own(), batch.rows(value, rows, length)), like]
     own = value.local if isinstance(value.split, Own) else batch.whole(value)
@@ -48,7 +48,7 @@ def marked(batch: MicroBatch, op: tf.Operation, inputs: list[Value]) -> Outputs:
         own.set_shape(static)
         return [Value(value.dtype, dims_of(own), Fold.SUM, own), like]
     rest = static[1:] if static.rank is not None else own.shape[1:]
-    return [_rows(batch, own, rows, [length, *rest]), like]
+    return [batch.of_rows(own, rows, [length, *rest]), like]
 
 
 def counted_rows(batch: MicroBatch, op: tf.Operation, inputs: list[Value]) -> Outputs:
@@ -58,7 +58,7 @@ def counted_rows(batch: MicroBatch, op: tf.Operation, inputs: list[Value]) -> Ou
     if (start, step) != ([0], [1]) or not is_batch:
         return None
     rows = Rows(0, lengths.before(end, batch.total))
-    return [_rows(batch, tf.cast(batch.indices(rows.outer, end), inputs[0].dtype), rows, [end])]
+    return [batch.of_rows(tf.cast(batch.indices(rows.outer, end), inputs[0].dtype), rows, [end])]
 
 
 def reshaped(batch: MicroBatch, op: tf.Operation, inputs: list[Value]) -> Outputs:
@@ -74,7 +74,9 @@ def reshaped(batch: MicroBatch, op: tf.Operation, inputs: list[Value]) -> Output
         if outer is not None and quotient(length, times(outer, batch.total)) is not None:
             split = Rows(axis, outer)
             shape = tensor_of(batch.local_shape(dims, split))
-            return [_rows(batch, private.copy_op(op, [value.local, shape]).outputs[0], split, dims)]
+            return [
+                batch.of_rows(private.copy_op(op, [value.local, shape]).outputs[0], split, dims)
+            ]
     return None
 
 
@@ -116,13 +118,6 @@ def follow_items(op: tf.Operation, inputs: Sequence[Value], outputs: Sequence[Va
         item.entries, item.dims = entries_of(lambda: popped, known), known.shape
 
 
-def _rows(
-    batch: MicroBatch, tensor: tf.Tensor, split: Rows, known: Sequence[Length | None]
-) -> Value:
-    dims = dims_of(tensor, known) or ()
-    return Value(tensor.dtype, dims, split, with_dims(tensor, batch.local_shape(dims, split)))
-
-
 def _blocks(batch: MicroBatch, value: Value, axis: int) -> Length:
     """The length of one batch along `axis`, where `value` has its rows and may hold several."""
     if not isinstance(value.split, Rows) or value.split.axis != axis % value.rank:
@@ -150,8 +145,8 @@ def _in_blocks(
     axis %= len(dims)
     if not (outer := quotient(length, block)):
         raise Unsplittable
-    return _rows(
-        batch, tensor, Rows(axis, outer), [*dims[:axis], times(outer, block), *dims[axis + 1 :]]
+    return batch.of_rows(
+        tensor, Rows(axis, outer), [*dims[:axis], times(outer, block), *dims[axis + 1 :]]
     )
 
 
@@ -254,78 +249,9 @@ def _constant_like(batch: MicroBatch, op: tf.Operation, value: Value) -> Outputs
     if not isinstance(value.split, Rows):
         return [batch.of_whole(whole, value.shape)]
     own = make(tensor_of(batch.local_shape(value.shape, value.split)), value.dtype)
-    result = _rows(batch, own, value.split, value.shape)
+    result = batch.of_rows(own, value.split, value.shape)
     result.whole = whole
     return [result]
-
-
-def _batch_norm(batch: MicroBatch, op: tf.Operation, images: Value, *rest: Value) -> Outputs:
-    """The fused kernel: once for the micro-batch's statistics, and again with the batch's."""
-    _require_plain_training(batch, op, images)
-    scale, offset = map(batch.whole, rest[:2])
-    epsilon, own = op.get_attr("epsilon"), images.local
-    _, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
-        x=own, scale=scale, offset=offset, mean=[], variance=[], epsilon=epsilon
-    )
-    # In float64, so that the variance loses nothing as the difference of these sums.
-    count = tf.cast(tensor_of(times(*batch.local_shape(images.shape, images.rows)[:3])), tf.float64)
-    mean, variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
-    squares = variance * (count - 1) + mean * mean * count  # The kernel's variance is unbiased.
-    sums = with_dims(tf.stack([mean * count, squares]), [2, images.shape[3]])
-    count, sums = batch.meet(count, is_sum=True), batch.meet(sums, is_sum=True)
-    mean = sums[0] / count
-    variance = tf.maximum(sums[1] / count - mean * mean, 0)
-    unbiased = variance * count / tf.maximum(count - 1, 1)
-    mean, variance, unbiased = (tf.cast(each, tf.float32) for each in (mean, variance, unbiased))
-    result = _rows(
-        batch, _normalised(own, scale, offset, mean, variance, epsilon), images.rows, images.shape
-    )
-    # The last three outputs are for the gradient alone.
-    return [
-        result,
-        *map(batch.of_whole, (mean, unbiased, mean, variance, tf.cast(count, tf.float32))),
-    ]
-
-
-def _batch_norm_gradient(
-    batch: MicroBatch, op: tf.Operation, upstream: Value, *rest: Value
-) -> Outputs:
-    images, epsilon = rest[0], op.get_attr("epsilon")
-    _require_plain_training(batch, op, images)
-    scale, mean, variance, count = map(batch.whole, rest[1:])
-    # As if the statistics were constants. What flows through them follows from the two sums.
-    direct, *sums, _, _ = tf.raw_ops.FusedBatchNormGradV3(
-        y_backprop=batch.rows(upstream, images.rows, images.shape[0]),
-        x=images.local,
-        scale=scale,
-        reserve_space_1=mean,
-        reserve_space_2=variance,
-        reserve_space_3=tf.zeros([0]),
-        epsilon=epsilon,
-        is_training=False,
-    )
-    dims = images.shape[3:]
-    partial = [Value(tf.float32, dims, Fold.SUM, with_dims(each, dims)) for each in sums]
-    factor = scale * tf.math.rsqrt(variance + epsilon) / count
-    slope, shift = (batch.whole(each) * factor for each in partial)
-    gradient = direct - _normalised(images.local, slope, shift, mean, variance, epsilon)
-    unused = [batch.of_whole(tf.zeros([0])) for _ in range(2)]
-    return [_rows(batch, gradient, images.rows, images.shape), *partial, *unused]
-
-
-def _require_plain_training(batch: MicroBatch, op: tf.Operation, images: Value) -> None:
-    _blocks(batch, images, 0)
-    forward = op if op.type == "FusedBatchNormV3" else op.inputs[3].op
-    is_plain = forward.type == "FusedBatchNormV3" and forward.get_attr("is_training")
-    is_plain = is_plain and forward.get_attr("exponential_avg_factor") == 1
-    if not (is_plain and images.dtype == tf.float32 and op.get_attr("data_format") == b"NHWC"):
-        raise Unsplittable
-
-
-def _normalised(images: tf.Tensor, *parameters: tf.Tensor | float) -> tf.Tensor:
-    names = ("scale", "offset", "mean", "variance", "epsilon")
-    given = dict(zip(names, parameters, strict=True))
-    return tf.raw_ops.FusedBatchNormV3(x=images, is_training=False, **given).y
 
 
 _HANDLERS: dict[str, Callable[..., Outputs]] = {
@@ -342,6 +268,6 @@ _HANDLERS: dict[str, Callable[..., Outputs]] = {
     "TensorListLength": _list_length,
     "ZerosLike": _constant_like,
     "OnesLike": _constant_like,
-    "FusedBatchNormV3": _batch_norm,
-    "FusedBatchNormGradV3": _batch_norm_gradient,
+    "FusedBatchNormV3": batch_norm.forward,
+    "FusedBatchNormGradV3": batch_norm.gradient,
 }
