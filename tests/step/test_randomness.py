@@ -90,6 +90,15 @@ def test_examples_positions_layers_and_steps_are_independent():
         assert np.abs(np.triu(np.corrcoef(rows), 1)).max() < 5 / np.sqrt(rows.shape[1])
 
 
+def test_a_draw_of_unknown_rank_has_a_number_for_each_entry():
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int32)])
+    def draw(shape):
+        with KeyedScope([], tf.zeros([2], tf.int64)):
+            return tf.random.uniform(shape)
+
+    assert np.unique(draw([3, 4])).size == 12
+
+
 def test_a_draw_follows_neither_the_padding_nor_the_compiler():
     short, long = (drawn(lambda n=n: tf.random.uniform([4, 2, n, n])) for n in (3, 5))
     np.testing.assert_array_equal(short, long[:, :, :3, :3])

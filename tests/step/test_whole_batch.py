@@ -9,12 +9,25 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from neurst_like import ConfigError, Source, SupervisedTask, Trainer
+from neurst_like import ConfigError, GradAccumModel, Source, SupervisedTask, Trainer
 from neurst_like.private import patches
 from neurst_like.step.graphs.partition.partitioner import Partitioner
 from neurst_like.step.graphs.partition.values import Unsplittable
-from support.batch_models import APART, BATCH, CASES, SERIES, Case, Does, Notices, pooled
+from support.batch_models import (
+    APART,
+    BATCH,
+    CASES,
+    POINTS,
+    SERIES,
+    TARGETS,
+    Case,
+    Does,
+    Notices,
+    pooled,
+)
+from support.groups import outcome
 from support.in_memory import InMemory
+from support.merging_cases import MEETINGS
 from support.problems import assert_close
 
 CUTS = {
@@ -54,6 +67,27 @@ def test_a_step_is_that_of_keras_and_only_what_must_is_gathered(name, cut):
     assert_same(CASES[name].by_us(observer=notices, **CUTS[cut]()), by_keras(name))
     assert any("is gathered" in each for each in notices.said) == CASES[name].gathers, notices.said
     assert not (name in APART and notices.said), notices.said
+
+
+@pytest.mark.parametrize(("backend", "replicas", "name"), [(*g, n) for n, g in MEETINGS.items()])
+def test_examples_meet_across_the_replicas_of_each_engine(backend, replicas, name):
+    for found in outcome(backend, replicas, name.replace(" ", "_")):
+        assert_same(found, by_keras(name))
+
+
+def test_a_layer_that_is_called_only_in_training_is_trained():
+    class Auxiliary(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.main, self.extra = keras.layers.Dense(2), keras.layers.Dense(2)
+
+        def call(self, x, training=False):
+            return self.main(x) + (self.extra(x) if training else 0)
+
+    model = GradAccumModel(network := Auxiliary(), update_cycle=2)
+    model.compile("sgd", "mse")
+    model.fit(POINTS, TARGETS, verbose=0)
+    assert network.extra.bias.numpy().all()
 
 
 def test_a_graph_that_cannot_be_partitioned_runs_on_the_gathered_batch(monkeypatch):

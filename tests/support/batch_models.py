@@ -89,7 +89,9 @@ class Case:
         return model.get_weights(), {name: each[0] for name, each in history.items()}, scores
 
     def by_us(self, backend=None, observer=None, jit_compile=False, **options):
-        model, backend, observer = self.model(), backend or Alone(), observer or Observer()
+        backend, observer = backend or Alone(), observer or Observer()
+        with backend.scope():
+            model = self.model()
         options = StepOptions(**options)
         cache = CompiledStepCache(compiled_learner(model, backend, options, jit_compile))
         data = Epochs.of(model, self.data)

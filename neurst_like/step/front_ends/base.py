@@ -35,6 +35,7 @@ from neurst_like.step.planning.whole_batch import WholeBatch
 from neurst_like.step.sharding import capacity
 from neurst_like.step.sharding.optimizer import sharding_of
 from neurst_like.step.tracing.batch_norm import Groups
+from neurst_like.step.tracing.scope import unseeded_ops_generator
 
 Mapped = Sequence[tuple[keras.Variable, Any]]
 """Variables, each with the value that it is to have in a step."""
@@ -65,6 +66,7 @@ class FrontEnd(abc.ABC):
         self.model, self.parameters, self.options = parameters.model, parameters, options
         self.frozen: set[int] = set()
         self._class_weights = class_weights
+        unseeded_ops_generator()  # Made now, or TensorFlow would trace the first step twice.
         self._metric_starts: dict[int, tuple[keras.Variable, np.ndarray]] = {}
 
     @property
@@ -181,6 +183,11 @@ class FrontEnd(abc.ABC):
         """By default every variable is carried from batch to batch."""
         starts = [start for _, start in self._metric_starts.values()]
         return MetricState(self._metric_variables, starts, across or [Across.CARRIED] * len(starts))
+
+    def _initialize_new_variables(self) -> None:
+        """Gives their values, on every replica, to the variables that were made in a scope."""
+        with self.parameters.backend.scope(), keras.StatelessScope():
+            pass  # Keras does it on leaving one.
 
     def _rehearse(
         self, batch: Batch, training: bool, key: tf.Tensor | None = None

@@ -30,7 +30,7 @@ from neurst_like.step.options import StepOptions
 from neurst_like.step.planning.capture import Capture, Score
 from neurst_like.step.planning.metrics import MetricState
 from neurst_like.step.planning.phases import Scaling
-from neurst_like.step.tracing.scope import private_generator
+from neurst_like.step.tracing.scope import KeyedScope, private_generator
 from neurst_like.step.transforms.patterns import frozen_ids
 
 
@@ -123,10 +123,10 @@ class ObjectiveStep(FrontEnd):
             )
 
     def _build(self, examples: Batch, training: bool) -> None:
-        few = as_tensors(examples)
+        batch = as_tensors(examples)
         with self.parameters.building():
             with private.outside_strategy():
-                x, y, weight = self._objective.prepare(few, self._seed, False)
+                x, y, weight = self._objective.prepare(batch, self._seed, False)
             if not self.model.built or not self.model.weights:
                 with self.parameters.backend.scope():
                     self.model(x, training=False)
@@ -135,6 +135,12 @@ class ObjectiveStep(FrontEnd):
                     prediction = self.model(x, training=False)
                 self._objective.loss(y, prediction, weight)
                 self._objective.update_metrics(self._own_metrics, y, prediction, weight)
+            if training:  # Some layers are called only then, and so are not built yet.
+                scope = KeyedScope([], tf.zeros([2], tf.int64))
+                scope.initialize_variables = False
+                with private.outside_strategy(), scope:
+                    self.model(self._objective.prepare(batch, self._seed, True)[0], training=True)
+                self._initialize_new_variables()
         self._layer_metrics = private.layer_metrics(self.model)
 
     def _prepare_training(self) -> None:

@@ -114,8 +114,7 @@ class ModelStep(FrontEnd):
             return
         with self.parameters.building():
             _, logs = self._rehearse(examples, training)
-            with self.parameters.backend.scope(), keras.StatelessScope():
-                pass  # Leaving a scope gives their values to the variables that were made in one.
+            self._initialize_new_variables()
         if training:
             self._build_optimizers()
         self._logs[training] = logs

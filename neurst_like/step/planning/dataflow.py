@@ -134,6 +134,7 @@ class Dataflow:
         self.cuts: list[Cut] = []
         self.writes: dict[Write, int] = {}
         self._marks: dict[Mark, Mark] = {}
+        self._losses: dict[str, tf.Tensor] = {}
         self._tables = tables
         steps = [(mark, functools.partial(self._gradient, mark)) for mark in capture.gradient_marks]
         steps += [(m, functools.partial(self._state, m)) for w in capture.writes for m in w.state]
@@ -181,9 +182,10 @@ class Dataflow:
         loss = None if mark.loss is None else self._loss_of(mark.loss.name)
         self.cuts.append(Cut(new, origin.level, loss))
 
-    @functools.cache  # noqa: B019
     def _loss_of(self, name: str) -> tf.Tensor:
-        return self._batch.part(self._values[name])
+        if name not in self._losses:
+            self._losses[name] = self._batch.part(self._values[name])
+        return self._losses[name]
 
     def _contribution(self, values: Value, ids: Value | None = None) -> list[tf.Tensor]:
         """A micro-batch's part of a dense gradient, or of a sparse one's rows with their ids."""

@@ -152,6 +152,9 @@ def _short_bits(shape: Any, key: tf.Tensor) -> tf.Tensor:
 def _coordinates(shape: Any) -> list[tf.Tensor]:
     """For each axis, its indices times a number of its own, shaped to broadcast."""
     shape = tf.convert_to_tensor(shape, dtype_hint=tf.int32)
+    if shape.shape[0] is None:  # The rank is not known, so the entries are counted through.
+        places = tf.range(tf.reduce_prod(tf.cast(shape, tf.int64)))
+        return [tf.reshape(tf.cast(places, tf.uint64) * _odd(4), shape)]
     lengths = tf.unstack(tf.cast(shape, tf.int32)) if shape.shape[0] else []
     static = tf.get_static_value(shape, partial=True)
     terms = []

@@ -51,7 +51,7 @@ class KeyedScope(keras.StatelessScope):
         self._lookups = lookups.Lookups()
         self.assigned: control_flow.Assigned = {}
         self._key = key
-        self._generator = _unseeded_ops_generator()
+        self._generator = unseeded_ops_generator()
         self._first_seeds: dict[Hashable, tf.Tensor] = {}
         self._draws: collections.Counter[int] = collections.Counter()
         self._graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
@@ -249,7 +249,8 @@ def private_generator() -> keras.random.SeedGenerator:
         return keras.random.SeedGenerator(next(_PRIVATE_SEEDS))
 
 
-_unseeded_ops_generator = functools.cache(private_generator)
+unseeded_ops_generator = functools.cache(private_generator)
+"""The one that seeds the ops which have no seed."""
 
 
 def _given_seed(state: tf.Variable | None, whole: bool = False) -> tuple[int, ...] | None:
