@@ -329,6 +329,7 @@ APART = {
             keras.metrics.BinaryIoU(name="iou"),
         ],
     ),
+    "multi-hot": Case(lambda: [layers.CategoryEncoding(7), *dense()], TOKENS),
     "ctc": Case(lambda: [layers.Dense(7)], SERIES, TOKENS[:, :2], keras.losses.CTC()),
     "accuracy of tokens": Case(
         lambda: embedded(layers.Dense(7)),

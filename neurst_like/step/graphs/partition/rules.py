@@ -315,6 +315,15 @@ def _by_coordinates(op: tf.Operation, first: Value, second: Value, *shape: Value
     return Axes([[*points, None], [*points, *rest]], [table], {}, rest)
 
 
+@rule("DenseBincount")
+def _count(op: tf.Operation, ids: Value, size: Value, weights: Value) -> Axes:
+    """Each row of a matrix is counted by itself, as for a multi-hot encoding."""
+    if ids.rank != 2:
+        raise Unsplittable
+    rows = ["batch", None]
+    return Axes([rows, [], rows if weights.rank == 2 else []], [rows])
+
+
 @rule("UnsortedSegmentSum")
 def _segment_sum(op: tf.Operation, data: Value, ids: Value, count: Value) -> Axes:
     labels = list(range(data.rank))
