@@ -23,6 +23,8 @@ from support.batch_models import (
     Case,
     Does,
     Notices,
+    dense,
+    doing,
     pooled,
 )
 from support.groups import outcome
@@ -88,6 +90,20 @@ def test_a_layer_that_is_called_only_in_training_is_trained():
     model.compile("sgd", "mse")
     model.fit(POINTS, TARGETS, verbose=0)
     assert network.extra.bias.numpy().all()
+
+
+def test_python_code_that_draws_runs_once_however_many_passes_need_its_results():
+    def twins(x):
+        return (x + np.float32(np.random.rand()),) * 2
+
+    def difference(x):
+        drawn = tf.numpy_function(twins, [tf.stop_gradient(x)], [tf.float32] * 2)
+        first, second = (tf.stop_gradient(tf.reshape(each, tf.shape(x))) for each in drawn)
+        return (
+            x + tf.reduce_mean(first, 0) - tf.reduce_mean(second + 0 * tf.math.reduce_std(first), 0)
+        )
+
+    assert_close(doing(difference).by_us(micro_batch_size=3)[0], Case(dense).by_keras()[0])
 
 
 def test_a_graph_that_cannot_be_partitioned_runs_on_the_gathered_batch(monkeypatch):

@@ -22,7 +22,7 @@ def small_model(units=6, activation="tanh", unseeded=False, units_by_rank=False)
     units += get_backend().rank if units_by_rank else 0
     noise = [
         keras.layers.Lambda(
-            lambda x: x + tf.raw_ops.RandomUniform(shape=[], dtype=x.dtype), lambda s: s
+            lambda x: x + tf.raw_ops.RandomUniform(shape=[1], dtype=x.dtype), lambda s: s
         )
     ]
     return keras.Sequential(

@@ -36,6 +36,7 @@ class _Pass(NamedTuple):
     targets: list[Any]
     ops: list[tf.Operation]
     prelude: list[tf.Tensor]
+    earlier: frozenset[str]  # What earlier preludes give.
 
 
 class PassMaker:
@@ -55,12 +56,11 @@ class PassMaker:
     def __init__(self, flow: Dataflow, keeps: bool, recomputes: bool) -> None:
         self._flow, self._keeps, self._recomputes = flow, keeps, recomputes
         self._own = {tensor.name for tensor in [*flow.arrays, flow.start]}
-        self._carried: set[str] = set()
+        self._carried = frozenset[str]()  # What the preludes so far give.
         self.held: dict[str, Meeting] = {}
         self.needed: list[set[str]] = []
         self.products: list[list[int]] = []
         self.distinct_products = 0
-        self._computed: set[str] = set()  # What the preludes so far give.
 
     def awaited_by(self, targets: Iterable[Any]) -> dict[str, Meeting]:
         """The meetings, not yet planned, whose results `targets` need directly or not."""
@@ -86,20 +86,7 @@ class PassMaker:
         if self._recomputes and fields.get("has_gradient"):
             sources = {each.merged.op: each.local.op for each in meetings.values()}
             recompute([*targets, *sources.values()], sources)
-        rounds = Origins()  # In which `depth` counts just these meetings.
-        for meeting in meetings.values():
-            rounds.set(meeting.merged, Origin(depth=rounds.of(meeting.local).depth + 1))
-        count = rounds.of(*(meeting.merged for meeting in meetings.values())).depth
-        meets = [
-            [m for m in meetings.values() if rounds.of(m.local).depth == n] for n in range(count)
-        ]
-        wanted: list[list[Any]] = [[meeting.local for meeting in each] for each in meets]
-        for target in targets if self._keeps else ():  # Early, so that its inputs can be freed.
-            if (number := rounds.of(target).depth) < count and isinstance(target, tf.Tensor):
-                wanted[number].append(target)
-        wanted.append(list(targets))
-        for effect in effects:
-            wanted[max(rounds.of(effect).depth, count - 1)].append(effect)
+        meets, wanted = self._rounds(list(meetings.values()), targets, effects)
         passes = self._passes(wanted)
         self.needed.append(set())
         self.products.append([sum(op.type.startswith(PRODUCTS) for op in p.ops) for p in passes])
@@ -128,6 +115,24 @@ class PassMaker:
             targets, flow.starts, functools.partial(_named, flow.reported), flow.effects
         )
 
+    def _rounds(
+        self, meetings: list[Meeting], targets: Sequence[Any], effects: Sequence[tf.Operation]
+    ) -> tuple[list[list[Meeting]], list[list[Any]]]:
+        """The meetings that follow each pass but the last, and what each pass has to compute."""
+        rounds = Origins()  # In which `depth` counts just these meetings.
+        for meeting in meetings:
+            rounds.set(meeting.merged, Origin(depth=rounds.of(meeting.local).depth + 1))
+        count = rounds.of(*(meeting.merged for meeting in meetings)).depth
+        meets = [[m for m in meetings if rounds.of(m.local).depth == n] for n in range(count)]
+        wanted: list[list[Any]] = [[meeting.local for meeting in each] for each in meets]
+        for target in targets if self._keeps else ():  # Early, so that its inputs can be freed.
+            if (number := rounds.of(target).depth) < count and isinstance(target, tf.Tensor):
+                wanted[number].append(target)
+        wanted.append(list(targets))
+        for effect in effects:
+            wanted[max(rounds.of(effect).depth, count - 1)].append(effect)
+        return meets, wanted
+
     def _passes(self, targets: Sequence[list[Any]]) -> list[_Pass]:
         flow, passes, kept = self._flow, [], set[str]()
         lookups = {tensor.op for tensor in flow.lookups}
@@ -139,10 +144,12 @@ class PassMaker:
             again |= {op.inputs[1].name for op in ops if op.type in _POOLING_GRADIENTS}
             once = {op for op in ops if flow.origins.of(op).follows == Follows.BATCH}
             read = [*(t for op in ops if op not in once for t in op.inputs), *each]
+            # Python code may give other results each time, so all of one call's are kept.
+            read += [t for op in ops if op in once and "PyFunc" in op.type for t in op.outputs]
             prelude = {t.name: t for t in read if isinstance(t, tf.Tensor) and t.op in once}
-            self._carried |= prelude.keys()
+            earlier, self._carried = self._carried, self._carried.union(prelude)
             ops = flow.traced.needed(each, flow.inputs | self._carried | (kept - again))
-            passes.append(_Pass(each, ops, list(prelude.values())))
+            passes.append(_Pass(each, ops, list(prelude.values()), earlier))
             local = [op for op in ops if op in lookups or flow.origins.of(op).is_local]
             kept |= {tensor.name for op in local for tensor in op.outputs} if self._keeps else set()
         return passes
@@ -179,19 +186,18 @@ class PassMaker:
             found = self._flow.traced.copy(one.ops, given, names)
             return pack(dict(zip(names, found, strict=True)), arrays)
 
-        prelude = self._prelude(one.prelude, variables) if one.prelude else None
+        prelude = self._prelude(one, variables) if one.prelude else None
         return Phase(contribute, list(stored.values()), fed, prelude, has_gradient=has_gradient)
 
-    def _prelude(self, targets: list[tf.Tensor], variables: Held) -> Prelude:
-        flow, names = self._flow, [tensor.name for tensor in targets]
-        earlier = self._computed - set(names)
-        stored, fed = self._sources(flow.leaves(targets, earlier), variables)
-        self._computed.update(names)
+    def _prelude(self, one: _Pass, variables: Held) -> Prelude:
+        flow, targets = self._flow, one.prelude
+        stored, fed = self._sources(flow.leaves(targets, one.earlier), variables)
 
         def compute(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
             return flow.traced.compute(targets, dict(zip([*stored, *fed], inputs, strict=True)))
 
         specs = [*(tf.TensorSpec(v.shape, v.dtype) for v in stored.values()), *fed.values()]
+        names = [tensor.name for tensor in targets]
         return Prelude(xla.trace(compute, [specs]), list(stored.values()), fed, names)
 
     def _sources(

@@ -90,9 +90,8 @@ def _loop(
         return _conformed(batch, run(body, values(tensors)), carried, forms, outer)
 
     starts = [_in_form(batch, inputs[index], forms[index]) for index in carried]
-    shapes = [
-        _invariant(batch, *pair) for pair in zip(starts, (forms[i] for i in carried), strict=True)
-    ]
+    # The loosest shapes, since `_value` says in each round what is known of them.
+    shapes = [t.shape if t.dtype == tf.variant else tf.TensorShape(None) for t in starts]
     ends = tf.while_loop(
         lambda *tensors: batch.whole(run(test, values(tensors))[0]),
         once,
@@ -190,11 +189,6 @@ def _in_form(batch: MicroBatch, value: Value, form: _Form) -> tf.Tensor:
         raise Unsplittable
     rows = batch.rows(value, form.split, length)
     return rows if value.is_list else with_dims(rows, batch.local_shape(value.shape, form.split))
-
-
-def _invariant(batch: MicroBatch, start: tf.Tensor, form: _Form) -> tf.TensorShape:
-    """The loosest shape. `_value` says in each round what is known of it."""
-    return start.shape if start.dtype == tf.variant else tf.TensorShape(None)
 
 
 def _value(batch: MicroBatch, tensor: tf.Tensor, form: _Form) -> Value:
