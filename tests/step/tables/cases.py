@@ -1,5 +1,6 @@
 """What each process does for test_shard_embeddings.py."""
 
+import functools
 import os
 from pathlib import Path
 from unittest import mock
@@ -21,7 +22,7 @@ from neurst_like.api.observer import Observer
 from neurst_like.data.datasets import as_data
 from neurst_like.run_folder.outputs import weights_sha256
 from neurst_like.step.sharding import shards
-from neurst_like.training import trained
+from neurst_like.training import settings, trained
 from neurst_like.training.predictions import joined, predictions
 from neurst_like.training.progress.timing import Speed
 from neurst_like.training.step_cache import CompiledStepCache
@@ -53,11 +54,12 @@ def opened(backend, folder):
         hashes.append(weights_sha256(learner.model))
     data = as_data((X, Y), "input", learner.model)
     columns = joined(predictions(task, learner.model, data, 8, backend, Observer()))
+    rows = functools.partial(settings.rows_at_once, chosen)
     return {
         "hashes": hashes,
         "split": sum(shards.of(weight) is not None for weight in learner.model.weights),
         "predictions": np.array(columns["prediction"]),
-        "metrics": Validation(task, CompiledStepCache(learner), lambda *_, **__: 4, Observer())(),
+        "metrics": Validation(task, CompiledStepCache(learner), rows, Observer())(),
     }
 
 
