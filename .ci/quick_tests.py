@@ -3,10 +3,17 @@
 Those of a whole command or of each backend are left out, since `parity` runs there instead.
 """
 
-# What needs KerasHub, and the costly tests that hardly touch Keras.
+# What needs KerasHub, and the costly tests that hardly touch Keras or only combine what others do.
 _LEFT_OUT = (
-    "tests/tasks/pretrained",
-    "tests/tasks/images/test_serving.py",
+    "tests/tasks",
+    "tests/gpu",
+    "tests/step/test_combinations.py",
+    "tests/step/test_compression.py",
+    "tests/step/test_exact.py",
+    "tests/step/test_overlap.py",
+    "tests/step/test_properties.py",
+    "tests/step/test_recompute.py",
+    "tests/step/test_step.py",
     "tests/backends/builds",
     "tests/data/test_service.py",
     "tests/launch/pools",

@@ -27,7 +27,9 @@ def accumulated():
 @pytest.mark.parametrize("name", merging.LOGS)
 @pytest.mark.parametrize("stage", ["fit", "evaluate"])
 def test_each_kind_of_metric_is_that_of_whole_batches(plain, accumulated, stage, name):
-    assert accumulated[stage][name] == pytest.approx(plain[stage][name], rel=1e-5)
+    # The least error is a difference of two float32 near 0.3, each good to 3e-8.
+    near = 1e-7 if name == "least" else 0
+    assert accumulated[stage][name] == pytest.approx(plain[stage][name], rel=1e-5, abs=near)
 
 
 def test_each_kind_of_added_loss_and_assigned_weight_is_that_of_whole_batches(plain, accumulated):
@@ -39,7 +41,6 @@ def test_replicas_merge_them_alike(plain, backend, replicas):
     for found in outcome(backend, replicas, "merging"):
         assert_close(found["weights"], plain["weights"])
         for stage in ("fit", "evaluate"):
-            # The least error is a difference of two float32 near 0.3, each good to 3e-8.
             assert found[stage] == pytest.approx(plain[stage], rel=1e-5, abs=1e-7)
 
 
