@@ -48,6 +48,7 @@ def test_fit_is_that_of_plain_keras_on_every_backend(backend, case):
     [
         ("gan", {"exact": True, "jit_compile": True}),
         ("gan", {"run_eagerly": True}),
+        ("gradient_penalty", {}),
         ("mean_teacher", {}),
         ("sharpness_aware", {}),
         ("extra_term", {}),

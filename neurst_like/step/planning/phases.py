@@ -68,6 +68,8 @@ class PhaseMaker:
         """The phase, less its finishes; and the meetings that go with its gradients."""
         flow, cuts = self._flow, self._cuts_of(number)
         losses = {cut.loss.name: cut.loss for cut in cuts if cut.loss is not None}
+        # A gradient that needs no weights, as a last bias's may, can come before its loss.
+        losses = {name: loss for name, loss in losses.items() if self._level(loss) <= number}
         losses = {} if self._scaling.may_overflow else losses
         score = flow.score if cuts else {}
         targets = [*(t for cut in cuts for t in tensors_of(cut.mark.value)), *losses.values()]
