@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from support.commands import ROOT
+from support.presets import labelled, preset, write_table
 
 pytestmark = pytest.mark.cluster
 
@@ -193,6 +194,25 @@ def test_workloads_trains_a_config_on_the_given_data(benchmark, tmp_path):
     (tmp_path / "ml-100k/u.data").write_text("".join(ratings))
     printed = benchmark("workloads", f"--data={tmp_path}", f"--out={tmp_path}/out", "recommender")
     assert 0 < json.loads(printed)["figure"] < 5
+
+
+def test_embedding_scores_an_encoder_before_and_after_tuning(benchmark, tmp_path):
+    for split, count in (("train", 24), ("test", 8)):
+        texts, topics = labelled(count)
+        write_table(tmp_path / f"{split}.csv", text=texts, label=topics)
+    settings = [
+        f"BACKBONE='{preset('bert')}'",
+        "STEPS=2",
+        "WARMUP=1",
+        "Trainer.global_batch_size=8",
+    ]
+    flags = [f"--gin_param={each}" for each in [*settings, "EmbeddingTask.max_length=8"]]
+    printed = benchmark(
+        "embedding", f"--data={tmp_path}", "--backend=single", "--replicas=1", *flags
+    )
+    lines = list(map(json.loads, printed.splitlines()))
+    assert [line["encoder"] for line in lines] == ["untuned", "tuned on 1 replica(s)"]
+    assert all(0 <= line["accuracy"] <= 1 for line in lines)
 
 
 def test_readers_reads_along_every_axis(benchmark, monkeypatch):
