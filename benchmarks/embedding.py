@@ -19,6 +19,7 @@ from neurst_like.tasks.pretrained.embedding import EmbeddingTask
 
 CONFIG = "configs/embedding.gin"
 ROWS_AT_ONCE = 128
+SCORED_TOKENS = 128
 
 
 def embedded(task: EmbeddingTask, model: keras.Model, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -42,7 +43,7 @@ def main() -> None:
     flags = parser.parse_args()
     params = [f"DATA={flags.data!r}", *flags.gin_param]
     backbone = files.read([CONFIG], params).value("BACKBONE")
-    task = EmbeddingTask(flags.data, backbone, validation_fraction=0)
+    task = EmbeddingTask(flags.data, backbone, max_length=SCORED_TOKENS, validation_fraction=0)
 
     def report(name: str, model: keras.Model, first: np.ndarray | None = None) -> np.ndarray:
         (known, labels), (new, truth) = (embedded(task, model, s) for s in ("train", "test"))

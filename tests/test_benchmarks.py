@@ -208,7 +208,12 @@ def test_embedding_scores_an_encoder_before_and_after_tuning(benchmark, tmp_path
     ]
     flags = [f"--gin_param={each}" for each in [*settings, "EmbeddingTask.max_length=8"]]
     printed = benchmark(
-        "embedding", f"--data={tmp_path}", "--backend=single", "--replicas=1", *flags
+        "embedding",
+        f"--data={tmp_path}",
+        "--backend=single",
+        "--replicas=1",
+        *flags,
+        SCORED_TOKENS=8,
     )
     lines = list(map(json.loads, printed.splitlines()))
     assert [line["encoder"] for line in lines] == ["untuned", "tuned on 1 replica(s)"]
