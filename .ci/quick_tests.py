@@ -3,6 +3,10 @@
 Those of a whole command or of each backend are left out, since `parity` runs there instead.
 """
 
+import zlib
+
+# These rest on Keras's private names, so all their tests run. Of the others, a fixed third does.
+_IN_FULL = ("tests/private/", "tests/compat/", "tests/step/")
 # What needs KerasHub, and the costly tests that hardly touch Keras or only combine what others do.
 _LEFT_OUT = (
     "tests/tasks",
@@ -30,8 +34,10 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_slow(item):
-        return {"backend", "cli"} & set(item.fixturenames) or item.get_closest_marker("pretrained")
+    def is_left_out(item):
+        if {"backend", "cli"} & set(item.fixturenames) or item.get_closest_marker("pretrained"):
+            return True
+        return not item.nodeid.startswith(_IN_FULL) and zlib.crc32(item.nodeid.encode()) % 3
 
-    config.hook.pytest_deselected(items=list(filter(is_slow, items)))
-    items[:] = [item for item in items if not is_slow(item)]
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]

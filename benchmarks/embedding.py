@@ -59,7 +59,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as run:
             job = [f"--model_dir={run}", f"--backend={flags.backend}", f"--replicas={replicas}"]
             job += [f"--gin_file={CONFIG}", *(f"--gin_param={param}" for param in params)]
-            subprocess.run([sys.executable, "-m", "trainer", *job], check=True, stdout=sys.stderr)
+            subprocess.run(
+                [sys.executable, "-m", "trainer", *job], check=True, stdout=subprocess.DEVNULL
+            )
             model = keras.saving.load_model(Path(run, "model.keras"))
         first = report(f"tuned on {replicas} replica(s)", model, first)
 
