@@ -10,6 +10,12 @@ def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
 
 
+def gradients_applied(optimizer: keras.Optimizer) -> int:
+    """The calls of `apply`, of which `iterations` counts one in `gradient_accumulation_steps`."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return int(keras.ops.convert_to_numpy(inner._iterations))
+
+
 def configured_rate(optimizer: keras.Optimizer) -> Any:
     """The variable, the schedule or the function that gives its learning rate."""
     return optimizer._learning_rate

@@ -21,3 +21,10 @@ def test_weight_decay_pattern():
     assert private.weight_decay_pattern(optimizer) == []
     optimizer.exclude_from_weight_decay(var_names=["gamma", "bias"])
     assert private.weight_decay_pattern(optimizer) == ["bias", "gamma"]
+
+
+def test_gradients_applied():
+    inner = keras.optimizers.SGD(gradient_accumulation_steps=2)
+    optimizer = keras.optimizers.LossScaleOptimizer(inner)
+    optimizer.apply([keras.ops.ones(())], [keras.Variable(0.0)])
+    assert (private.gradients_applied(optimizer), int(optimizer.iterations)) == (1, 0)

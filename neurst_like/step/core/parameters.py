@@ -10,6 +10,7 @@ import tensorflow as tf
 from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.data.feed import START_SPEC, BatchSpec, Block
+from neurst_like.errors import ConfigError
 from neurst_like.step.core import clipping, loss_scale
 from neurst_like.step.core.clipping import Clipped
 from neurst_like.step.core.layout import Segment
@@ -58,6 +59,9 @@ class Parameters:
 
     def build(self, optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> None:
         """A collective: gives every replica the state of `optimizer`, which updates `weights`."""
+        for weight in weights:
+            if private.optimizer_for(optimizer, weight).gradient_accumulation_steps:
+                self._require_dense_gradient(weight)
         self._optimizers[id(optimizer)] = optimizer
         if not optimizer.built:
             with self.backend.scope():
@@ -133,6 +137,15 @@ class Parameters:
             else:
                 tf.cond(is_finite, step, lambda: loss_scale.halve(optimizer))
         return {}
+
+    def _require_dense_gradient(self, weight: keras.Variable) -> None:
+        """An optimizer accumulates only the gradients that are passed to its `apply`."""
+        if self.is_table(weight) or weight.overwrite_with_gradient:
+            cause = "updated by rows" if self.is_table(weight) else "overwritten by its gradient"
+            raise ConfigError(
+                f"The optimizer's gradient_accumulation_steps can't apply to {weight.path}, which "
+                f"is {cause} at every step. Raise the global batch and set update_cycle instead."
+            )
 
     def _replicated(self) -> list[keras.Variable]:
         """The variables of which every replica has a copy."""
