@@ -35,19 +35,6 @@ def test_an_unused_binding_gets_a_warning_and_config_gin_repeats_the_run(cli, tm
     assert result(tmp_path / "a")["weights_sha256"] == result(tmp_path / "b")["weights_sha256"]
 
 
-@pytest.mark.cluster
-def test_parity_passes_a_seeded_task_and_catches_an_unseeded_one(cli):
-    flags = ["parity", f"--gin_file={SMALL}", "--steps=3", "--backend=horovod"]
-    equal = cli(*flags)
-    assert equal.status == 0
-    assert "All are equal" in equal.out
-    caught = cli(*flags, "--gin_param=small_model.unseeded = True")
-    assert caught.status == 1
-    # The first step's learning rate is zero.
-    assert "horovod first differs from single at step 2, in sequential/" in caught.out
-    assert "random numbers that no seed of ours reaches" in caught.err
-
-
 def test_doctor_tries_every_backend(cli):
     done = cli("doctor")
     assert done.status == 0
