@@ -23,7 +23,7 @@ COMMANDS = {
     "average": "Average a run's checkpoints into one model.",
     "report": "Draw the curves of one run or several on a page.",
     "run": "Run a Keras or Horovod script on a backend.",
-    "parity": "Check that a task gives the same weights on every installed backend.",
+    "parity": "Check a task or a script against Keras, on each backend and over a resume.",
     "tune": "Time a task on each installed backend, and print the fastest settings.",
     "install": "Build a native engine into this environment.",
     "doctor": "Say what is installed, what works, and how to fix the rest.",

@@ -1,14 +1,11 @@
-"""The workers' side of `parity` and `tune`: short runs that write nothing."""
+"""The workers' side of `parity` and `tune`: short runs that leave no files."""
 
 import contextlib
 import dataclasses
 import resource
 import time
-import zlib
 from typing import Any
 
-import keras
-import numpy as np
 import tensorflow as tf
 
 from neurst_like.api.backend import Backend
@@ -17,20 +14,7 @@ from neurst_like.config import files as gin_files
 from neurst_like.config import load
 from neurst_like.config.targets import configured_trainer
 from neurst_like.errors import Stopped
-from neurst_like.training import callbacks
-from neurst_like.training.trainer import Trainer
-
-
-class _Checksums(keras.callbacks.Callback):
-    def __init__(self) -> None:
-        super().__init__()
-        self.steps: list[list[int]] = []
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        self.on_train_batch_end(0)
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.steps.append([zlib.crc32(array.tobytes()) for array in self.model.get_weights()])
+from neurst_like.training.parity import Variant, silenced
 
 
 def compared(
@@ -38,29 +22,12 @@ def compared(
     observer: Observer,
     files: list[str],
     params: list[str],
-    steps: int,
-    micro_batches: int,
-    weights_file: str,
-) -> dict[str, Any]:
-    """An exact run that notes its weights after every step."""
-    trainer = _silenced(backend, files, params)
-    if not (trainer.micro_batch_size or trainer.update_cycle):
-        trainer.update_cycle = micro_batches
-        observer.warn(
-            "Equal bits need a fixed micro-batch, and the config sets neither micro_batch_size nor "
-            f"update_cycle. All runs here use update_cycle = {micro_batches}."
-        )
-    checksums = _Checksums()
-    kept = trainer.callbacks
-    trainer = dataclasses.replace(
-        trainer, exact=True, train_steps=steps, train_epochs=None, callbacks=[*kept, checksums]
-    )
+    variant: dict[str, Any],
+) -> None:
+    """One of `parity`'s runs."""
+    trainer = configured_trainer(backend, gin_files.read(files, params))
     with load.plain_errors():
-        result = trainer.train(None, backend, _observer=observer)
-    if backend.is_chief:
-        np.savez(weights_file, *(np.asarray(w, np.float64) for w in result.model.get_weights()))
-    paths = [weight.path for weight in result.model.weights]
-    return {"result": result.as_dict(), "paths": paths, "checksums": checksums.steps}
+        Variant(**variant).train(trainer, backend, observer)
 
 
 class _Clock(Observer):
@@ -88,7 +55,8 @@ def timed(
     cadence: dict[str, Any] = dict.fromkeys(
         ("train_steps", "eval_steps", "checkpoint_steps"), never
     )
-    trainer = dataclasses.replace(_silenced(backend, files, params), train_epochs=None, **cadence)
+    trainer = silenced(configured_trainer(backend, gin_files.read(files, params)))
+    trainer = dataclasses.replace(trainer, train_epochs=None, **cadence)
     with contextlib.suppress(Stopped), load.plain_errors():
         trainer.train(None, backend, _observer=Observers(clock, observer))
     if tf.config.get_visible_devices("GPU"):
@@ -96,10 +64,3 @@ def timed(
     else:
         peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / len(backend.devices)
     return clock.found | {"megabytes": peak / 2**20, "batch": trainer.global_batch_size}
-
-
-def _silenced(backend: Backend, files: list[str], params: list[str]) -> Trainer:
-    """Drops the settings that write files or report to trackers, which a trial must not do."""
-    trainer = configured_trainer(backend, gin_files.read(files, params))
-    kept = [c for c in callbacks.check(trainer.callbacks) if not callbacks.writes_files(c)]
-    return dataclasses.replace(trainer, callbacks=kept, trackers=(), trace_steps=None)

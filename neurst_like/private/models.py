@@ -40,6 +40,11 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers())
 
 
+def add_state(layer: keras.Layer, variable: keras.Variable) -> None:
+    """Makes `variable` a weight of `layer` that is not trained, though the layer may be built."""
+    layer._non_trainable_variables.append(variable)
+
+
 def wiring(model: keras.Layer) -> list[tuple[keras.Layer, list[list[keras.Layer]]]]:
     """For each layer of a functional model, and each call of it, the layers that feed that call.
 

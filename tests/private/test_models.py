@@ -145,3 +145,10 @@ def test_load_assets(tmp_path):
     build([7]).save(tmp_path / "model.keras")
     private.load_assets(model := build([8]), tmp_path / "model.keras")
     assert model.layers[0].get_vocabulary() == [-1, 7]
+
+
+def test_add_state():
+    layer = keras.layers.Dense(1)
+    layer.build((None, 1))
+    private.add_state(layer, variable := keras.Variable(0.0, trainable=False))
+    assert layer.non_trainable_weights[0] is variable
