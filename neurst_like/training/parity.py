@@ -134,7 +134,8 @@ class Recorder(keras.callbacks.Callback):
             Path(self._variant.output).write_bytes(pickle.dumps(found))
 
     def _note(self, logs: dict[str, Any]) -> None:
-        outputs, weights = {}, {}
+        outputs: dict[str, Any] = {}
+        weights: dict[str, Any] = {}
         for weight, array in zip(self.model.weights, self.model.get_weights(), strict=True):
             flat = np.asarray(array).reshape(-1)
             sample = flat[np.linspace(0, flat.size - 1, min(flat.size, _SAMPLE), dtype=int)]
