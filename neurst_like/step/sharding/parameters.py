@@ -65,7 +65,8 @@ class ShardedParameters(Parameters):
         optimizer = gradient.applied_by.optimizer
         if not ((sharding := sharding_of(optimizer)) and sharding.is_split(weight)):
             return None
-        needs_norm = clipping.needs_norm(options, private.optimizer_for(optimizer, weight))
-        if needs_norm and options.clip_value:
+        updater = private.optimizer_for(optimizer, weight)
+        needs_norm = clipping.needs_norm(options, updater)
+        if (needs_norm and options.clip_value) or updater.gradient_accumulation_steps:
             return None
         return Scattered(len(sharding.owners[id(weight)][0]), needs_norm)
