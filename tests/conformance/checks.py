@@ -1,0 +1,121 @@
+"""Holds a case to plain Keras, or to its refusal."""
+
+import contextlib
+import dataclasses
+import numbers
+import pkgutil
+from collections.abc import Mapping
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from conformance.case import BATCH
+from conformance.runs import Run, as_under_run, train
+from conformance.settings import Setting
+
+from neurst_like import ConfigError
+from neurst_like.api.backend import Alone
+from support.in_memory import InMemory
+
+_DRAWS = 200
+_MOST_KS_DISTANCE = 0.23  # Two samples of one distribution are further apart once in 20,000.
+
+
+def check(case, setting, folder):
+    skip_if_absent(case)
+    backend = InMemory(setting.replicas) if setting.replicas > 1 else Alone()
+    run = Run(case, setting, _made(folder / "ours"), backend)
+    with as_under_run(backend) if setting.way == "script" else contextlib.nullcontext():
+        if case.refusal:
+            with pytest.raises(ConfigError, match=case.refusal.message):
+                outcome(run)
+            assert run.steps == 0, "It was refused, but not before the first step."
+            return
+        found = outcome(run)
+    assert_same(found, reference(case, setting, _made(folder / "reference")), case.tolerance)
+
+
+def skip_if_absent(case):
+    try:
+        pkgutil.resolve_name(case.needs or "keras")
+    except (ImportError, AttributeError):
+        pytest.skip(f"This installation has no {case.needs}.")
+
+
+def outcome(run):
+    return (run.case.program or train)(run)
+
+
+def reference(case, setting, folder):
+    """What `case` must give: Keras's result, or for a random case that of one replica."""
+    if not case.is_random:
+        return outcome(Run(case, setting, folder))
+    case = dataclasses.replace(case, saves=False, eager_reference=False)
+    case = dataclasses.replace(case, full_batches=case.full_batches or setting.way == "trainer")
+    alone = Run(case, Setting("fit"), folder, Alone())
+    expected = outcome(alone)
+    if not case.one_step:
+        _assert_distributed_as_in_keras(alone)
+    return expected
+
+
+def _assert_distributed_as_in_keras(ours):
+    """Compares the losses of many steps on one batch, by the Kolmogorov-Smirnov distance.
+
+    A draw that examples wrongly share, or that a step repeats, changes their spread.
+    """
+    theirs = Run(ours.case, ours.setting, ours.folder)
+    theirs.build().set_weights(ours.model.get_weights())
+    first, second = _losses(ours), _losses(theirs)
+    rounding = 1e-3 * first.std() + 2e-4 * abs(first.mean())
+    for one, other in [(first, second), (second, first)]:
+        lead = np.searchsorted(one, one, "right") - np.searchsorted(other, one + rounding, "right")
+        assert lead.max() / _DRAWS < _MOST_KS_DISTANCE, (
+            f"The losses are {first.mean():.5g} ± {first.std():.3g}, and Keras's are "
+            f"{second.mean():.5g} ± {second.std():.3g}."
+        )
+
+
+def _losses(run):
+    means = []
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: means.append(float(logs["loss"]))
+    )
+    run.driver.optimizer.learning_rate = 0.0
+    data = run.case.dataset(run.case.data(), BATCH).cache().repeat(_DRAWS)
+    run.driver.fit(data, callbacks=[note], shuffle=False, verbose=0)
+    return np.sort(np.diff(np.arange(1, _DRAWS + 1) * means, prepend=0))
+
+
+def assert_same(found, expected, tolerance, where="the outcome"):
+    """Compares two nests, and names the first value that differs."""
+    if isinstance(expected, Mapping):
+        assert set(found) == set(expected), f"{where} has {list(found)}, not {list(expected)}."
+        for key in expected:
+            assert_same(found[key], expected[key], tolerance, f"{where}[{key!r}]")
+    elif isinstance(expected, list | tuple):
+        assert len(found) == len(expected), f"{where} is {found}, not {expected}."
+        for index, pair in enumerate(zip(found, expected, strict=True)):
+            assert_same(*pair, tolerance, f"{where}[{index}]")
+    elif _is_numeric(expected):
+        found, expected = np.asarray(found, "float64"), np.asarray(expected, "float64")
+        assert not np.isnan(expected).any(), (
+            f"{where} is NaN in the reference, so it shows nothing."
+        )
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        np.testing.assert_allclose(
+            found, expected, 0, tolerance * scale, err_msg=where, strict=True
+        )
+    else:
+        np.testing.assert_equal(found, expected, where)
+
+
+def _is_numeric(value):
+    is_array = isinstance(value, numbers.Number | np.ndarray | np.generic | tf.Tensor)
+    return is_array and np.asarray(value).dtype.kind not in "OSU"
+
+
+def _made(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
