@@ -1,5 +1,7 @@
 """Several replicas in the test's own process, for the step's logic. It is no test of an engine."""
 
+import functools
+
 import tensorflow as tf
 
 from neurst_like import private
@@ -8,7 +10,7 @@ from neurst_like.cluster.topology import Topology
 
 
 class InMemory(Alone):
-    """A variable gets its other copies when the step first asks, and only the step updates them."""
+    """A variable gets its other copies when the step first asks, and they follow eager writes."""
 
     name = "in_memory"
 
@@ -28,8 +30,18 @@ class InMemory(Alone):
                 others = [type(first)(first.numpy(), trainable=False) for _ in self.devices[1:]]
             for other in others:
                 private.pass_for(other, variable)
+            for name in ("assign", "assign_add", "assign_sub"):
+                setattr(first, name, functools.partial(_write, getattr(first, name), first, others))
             self._copies[id(variable)] = variable, [first, *others]
         return self._copies[id(variable)][1]
 
     def sum_each(self, vectors):
         return [tf.add_n(list(vectors))] * self.size
+
+
+def _write(write, first, others, *arguments, **options):
+    """The step writes to each copy itself. Outside it, as in a callback, all get the value."""
+    result = write(*arguments, **options)
+    for other in others if tf.executing_eagerly() else ():
+        other.assign(first)
+    return result
