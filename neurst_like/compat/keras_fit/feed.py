@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
-import keras
-
+from neurst_like import private
 from neurst_like.api.observer import Observer
 from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.batches import CONTENT_FACT
@@ -114,5 +113,5 @@ class KerasFeed(Feed):
 
 def _steps_taken(learner: Learner) -> int:
     """The least of the optimizers' counts: a GAN may update its critic several times a step."""
-    counts = [int(keras.ops.convert_to_numpy(o.iterations)) for o in learner.optimizers.values()]
+    counts = map(private.gradients_applied, learner.optimizers.values())
     return min(filter(None, counts), default=0)

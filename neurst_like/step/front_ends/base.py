@@ -268,11 +268,6 @@ def build_optimizer(
     options: StepOptions,
 ) -> None:
     """A collective: refuses an optimizer that can't serve, and has `parameters` build any other."""
-    if getattr(optimizer, "inner_optimizer", optimizer).gradient_accumulation_steps:
-        raise ConfigError(
-            "An optimizer's gradient_accumulation_steps would average means of unequal "
-            "weight. Raise the global batch and set micro_batch_size or update_cycle instead."
-        )
     for updater in private.held_by(optimizer) or [optimizer]:
         with private.outside_strategy():
             rate = tf.convert_to_tensor(updater.learning_rate).numpy()

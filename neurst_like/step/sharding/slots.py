@@ -93,7 +93,8 @@ class Slots:
     ) -> Any:
         """Cuts each slot down as soon as it is made, so that no process ever holds them all."""
         slot = add(reference_variable, *args, **kwargs)
-        if id(reference_variable) in self._owners:
+        # Gradients are accumulated whole, since the optimizer then clips them by their norms.
+        if id(reference_variable) in self._owners and kwargs.get("name") != "gradient_accumulator":
             self._mark(slot, reference_variable)
             self._keep_own_rows(slot)
             building.enter_context(self._refillable([slot]))  # `build` may yet give it a value.
