@@ -1,6 +1,7 @@
 """Which examples make up each micro-batch of each step. Replicas don't come into it."""
 
 import abc
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ import optree
 
 from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch, Source
+from neurst_like.data import ragged
 from neurst_like.data.cut import Cut, Cutting
 from neurst_like.data.order import stream_indices
 
@@ -186,7 +188,11 @@ def take(batch: Batch, rows: slice | np.ndarray) -> Batch:
 def concatenate(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
-    return optree.tree_map(lambda *arrays: np.concatenate(arrays), *batches)
+
+    def joined(*parts: Any) -> Any:
+        return padded_together(parts) if ragged.is_pair(parts[0]) else np.concatenate(parts)
+
+    return optree.tree_map(joined, *batches, is_leaf=ragged.is_pair)
 
 
 def padded_together(batches: Sequence[Batch]) -> Batch:
@@ -195,7 +201,8 @@ def padded_together(batches: Sequence[Batch]) -> Batch:
     def joined(*arrays: np.ndarray) -> np.ndarray:
         shape = np.max([array.shape[1:] for array in arrays], 0).astype(int)
         widths = [[(0, 0), *((0, n) for n in shape - array.shape[1:])] for array in arrays]
-        return np.concatenate(list(map(np.pad, arrays, widths)))
+        pad = functools.partial(np.pad, constant_values=b"" if arrays[0].dtype == object else 0)
+        return np.concatenate(list(map(pad, arrays, widths)))
 
     return optree.tree_map(joined, *batches)
 
@@ -205,7 +212,13 @@ def regrouped(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
 
     Examples of two lengths are never padded to one, since padding can change a model's result.
     """
-    for _, alike in itertools.groupby(batches, lambda batch: [s[1:] for s in shapes_of(batch)]):
+
+    def example_shapes(batch: Batch) -> list[tuple[int, ...]]:
+        arrays, structure = optree.tree_flatten(batch)
+        pairs = zip(arrays, ragged.padded_leaves(structure), strict=True)
+        return [np.shape(array)[1 + is_padded :] for array, is_padded in pairs]
+
+    for _, alike in itertools.groupby(batches, example_shapes):
         held: list[Batch] = []
         count = 0
         for batch in alike:

@@ -1,6 +1,8 @@
 """Carries micro-batches into the compiled step, several steps' worth at a time."""
 
+import functools
 import itertools
+import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -10,8 +12,10 @@ import numpy as np
 import optree
 import tensorflow as tf
 
+from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.api.source import Batch
+from neurst_like.data import ragged
 from neurst_like.data.batches import RandomAccess, Shapes, padded_together
 from neurst_like.data.cut import Cutting, share
 from neurst_like.data.order import step_keys
@@ -20,6 +24,7 @@ from neurst_like.errors import ConfigError
 _BLOCK_BYTES = 8 << 20
 _BLOCK_STEPS = 128
 _BLOCK_SECONDS = 0.1
+_TENSOR_ALIGNMENT = 64  # TensorFlow copies an array unless its address is a multiple of this.
 
 START_SPEC = tf.TensorSpec([], tf.int32)
 """That of a micro-batch's start: the number of examples before it in the global batch."""
@@ -55,18 +60,25 @@ class BatchSpec:
         shapes: Sequence[Sequence[int | None]] | None = None,
     ) -> None:
         arrays, self._structure = optree.tree_flatten(sample)
+        padded = ragged.padded_leaves(self._structure)
+        self._has_ragged = any(padded)
         shapes = shapes or [
-            [None if axis in varying_axes else n for axis, n in enumerate(np.shape(array))]
-            for array in arrays
-        ]
-        self.leaves = [
-            tf.TensorSpec(shape, _dtype(np.asarray(array).dtype))
-            for array, shape in zip(arrays, shapes, strict=True)
+            [
+                None if axis in varying_axes or (is_padded and axis == 1) else n
+                for axis, n in enumerate(np.shape(array))
+            ]
+            for array, is_padded in zip(arrays, padded, strict=True)
         ]
         self.sample = sample
-        self.shapes: Shapes = tuple(tuple(leaf.shape) for leaf in self.leaves)
-        self._key = (self._structure, self.shapes, tuple(leaf.dtype for leaf in self.leaves))
+        self.shapes: Shapes = tuple(map(tuple, shapes))
+        self._dtypes = tuple(_dtype(np.asarray(array).dtype) for array in arrays)
+        self._key = (self._structure, self.shapes, self._dtypes)
         self._checked: set[tuple[tuple[int, ...], ...]] = set()
+        self._last_layout: tuple[Any, Block] | None = None
+
+    @functools.cached_property
+    def leaves(self) -> list[tf.TensorSpec]:
+        return [tf.TensorSpec(*each) for each in zip(self.shapes, self._dtypes, strict=True)]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, BatchSpec) and self._key == other._key
@@ -91,10 +103,13 @@ class BatchSpec:
         return self if unchanged else type(self)(self.sample, shapes=shapes)
 
     def nest(self, leaves: Sequence[Any]) -> Any:
-        return optree.tree_unflatten(self._structure, leaves)
+        """The batch that has these arrays. Of tensors, it is what the model is to see."""
+        batch = optree.tree_unflatten(self._structure, leaves)
+        is_for_model = self._has_ragged and not isinstance(leaves[0], np.ndarray)
+        return ragged.restored(batch) if is_for_model else batch
 
     def tensors(self, batch: Batch) -> list[tf.Tensor]:
-        return [_tensor(a, spec) for a, spec in zip(self._arrays(batch), self.leaves, strict=True)]
+        return list(map(host_tensor, self._arrays(batch), self._dtypes))
 
     @property
     def block_signature(self) -> Block:
@@ -112,22 +127,18 @@ class BatchSpec:
     def pack(self, steps: Sequence[Placed], keys: np.ndarray, totals: Sequence[int]) -> Block:
         """Packs the micro-batches of each step, with the step's key and its number of examples."""
         rows = [self._arrays(batch) for step in steps for _, batch in step]
-        count = len(self.leaves)
         values = tuple(
-            _tensor(np.concatenate([row[i].ravel() for row in rows]) if rows else [], spec)
-            for i, spec in enumerate(self.leaves)
+            _end_to_end([row[i].ravel() for row in rows], dtype)
+            for i, dtype in enumerate(self._dtypes)
         )
-        sizes = np.array([[0] * count, *([array.size for array in row] for row in rows)], np.int64)
-        shapes = np.array([[(*a.shape, 0)[:2] for a in row] for row in rows], np.int64)
-        return Block(
-            values,
-            tf.constant(sizes.cumsum(axis=0)),
-            tf.constant(shapes.reshape(-1, count, 2)),
-            tf.constant(np.array([start for step in steps for start, _ in step], np.int32)),
-            tf.constant(np.cumsum([0, *map(len, steps)], dtype=np.int64)),
-            tf.constant(keys.reshape(-1, 2)),
-            tf.constant(np.array(totals, np.int32)),
+        layout = (
+            [[array.shape for array in row] for row in rows],
+            [[start for start, _ in step] for step in steps],
+            list(totals),
         )
+        if (last := self._last_layout) is None or last[0] != layout:  # As a rule it repeats.
+            last = self._last_layout = layout, _empty_block(len(self._dtypes), *layout)
+        return last[1]._replace(values=values, keys=host_tensor(keys.reshape(-1, 2), tf.int64))
 
     def joined(self, block: Block) -> Block:
         """Eagerly: `block`, with the micro-batches of each step as one."""
@@ -161,13 +172,10 @@ class BatchSpec:
         arrays = [np.asarray(array) for array in optree.tree_leaves(batch)]
         shapes = tuple(array.shape for array in arrays)
         if shapes not in self._checked:
-            wanted = [spec.shape for spec in self.leaves]
-            if len(shapes) != len(wanted) or not all(
-                want.is_compatible_with(shape) for want, shape in zip(wanted, shapes, strict=True)
-            ):
+            if len(shapes) != len(self.shapes) or not all(map(_fits, shapes, self.shapes)):
                 raise ConfigError(
                     f"A batch has arrays of shapes {list(shapes)}, where the first had "
-                    f"{[tuple(want) for want in wanted]}. Pad every example to one shape."
+                    f"{list(self.shapes)}. Pad every example to one shape."
                 )
             self._checked.add(shapes)
         return arrays
@@ -247,6 +255,41 @@ def as_tensors(batch: Batch) -> Any:
     return spec.nest(spec.tensors(batch))
 
 
+def _empty_block(
+    count: int,
+    shapes: Sequence[Sequence[tuple[int, ...]]],
+    starts: Sequence[Sequence[int]],
+    totals: Sequence[int],
+) -> Block:
+    """One with no values or keys, from the shapes of each micro-batch's `count` arrays."""
+    sizes = np.array([[0] * count, *(list(map(math.prod, row)) for row in shapes)], np.int64)
+    lengths = np.array([[(*shape, 0)[:2] for shape in row] for row in shapes], np.int64)
+    return Block(
+        (),
+        host_tensor(sizes.cumsum(axis=0), tf.int64),
+        host_tensor(lengths.reshape(-1, count, 2), tf.int64),
+        host_tensor([*itertools.chain(*starts)], tf.int32),
+        host_tensor([0, *itertools.accumulate(map(len, starts))], tf.int64),
+        None,
+        host_tensor(totals, tf.int32),
+    )
+
+
+def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
+    lengths = zip(shape, wanted, strict=False)
+    return len(shape) == len(wanted) and all(want in (None, n) for n, want in lengths)
+
+
+def _end_to_end(vectors: Sequence[np.ndarray], dtype: tf.DType) -> tf.Tensor:
+    """One tensor of them all, which copies each value once."""
+    if len(vectors) < 2 or dtype == tf.string:
+        return host_tensor(vectors[0] if len(vectors) == 1 else [*itertools.chain(*vectors)], dtype)
+    size = sum(map(len, vectors)) * dtype.size
+    room = np.empty(size + _TENSOR_ALIGNMENT, np.uint8)
+    aligned = room[-room.ctypes.data % _TENSOR_ALIGNMENT :][:size].view(dtype.as_numpy_dtype)
+    return host_tensor(np.concatenate(vectors, out=aligned, casting="unsafe"), dtype)
+
+
 def _dtype(dtype: np.dtype) -> tf.DType:
     if dtype.kind in "OSU":
         return tf.string
@@ -254,6 +297,5 @@ def _dtype(dtype: np.dtype) -> tf.DType:
     return tf.as_dtype(keras.config.floatx() if dtype == np.float64 else dtype)
 
 
-def _tensor(array: Any, spec: tf.TensorSpec) -> tf.Tensor:
-    with tf.device("CPU:0"):
-        return tf.convert_to_tensor(np.asarray(array, spec.dtype.as_numpy_dtype), spec.dtype)
+def host_tensor(values: Any, dtype: tf.DType) -> tf.Tensor:
+    return private.host_tensor(np.asarray(values, dtype.as_numpy_dtype), dtype)

@@ -6,23 +6,25 @@ either: for some sizes it is not a permutation.
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 
 _SORTED_UP_TO = 1 << 20
 _FEISTEL_ROUNDS = 6
+_MASK = 2**64 - 1
 
 
 def scramble(*words: int | np.ndarray) -> np.ndarray:
     """Hashes integers, or arrays of them that broadcast, to uint64 with SplitMix64's finaliser."""
-    state = np.zeros(1, np.uint64)
+    state: Any = 0  # A Python integer until an array comes, since NumPy is slow on single values.
     for word in words:
-        bits = np.uint64(word % 2**64) if isinstance(word, int) else word.astype(np.uint64)
-        state = state + bits + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
-    return state
+        bits = word.astype(np.uint64) if isinstance(word, np.ndarray) else int(word)
+        state = (state + (bits + 0x9E3779B97F4A7C15 & _MASK)) & _MASK
+        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
+        state ^= state >> 31
+    return np.array(state, np.uint64, ndmin=1, copy=None)
 
 
 def step_keys(seed: int, steps: np.ndarray, training: bool = True) -> np.ndarray:

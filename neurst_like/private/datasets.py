@@ -1,9 +1,11 @@
 """Private names of tf.data and Keras's data adapters."""
 
+import contextlib
+import copy
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -11,6 +13,7 @@ import tensorflow as tf
 from keras.src.trainers import data_adapters
 from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.framework import op_def_registry
+from tensorflow.python.ops import gen_dataset_ops
 
 from neurst_like.private import shuffling
 from neurst_like.private.dataset_graphs import constant_input, graph_of, pipeline_of
@@ -118,6 +121,26 @@ def shuffled_like(shuffle: Any, other: Any, seed: int) -> tf.data.Dataset | None
     return dataset_ops.UnaryUnchangedStructureDataset(other, variant)
 
 
+def mapped_like(mapped: Any, other: Any) -> tf.data.Dataset:
+    """`other`, under the traced function of the map that made `mapped`."""
+    function = mapped._map_func.function
+    arguments = {
+        "input_dataset": other._variant_tensor,
+        "other_arguments": function.captured_inputs,
+        "f": function,
+        "preserve_cardinality": True,
+        **mapped._flat_structure,
+    }
+    copied = copy.copy(mapped)
+    copied._input_dataset = other
+    if (calls := getattr(mapped, "_num_parallel_calls", None)) is None:
+        variant = tf.raw_ops.MapDataset(**arguments)
+    else:
+        variant = tf.raw_ops.ParallelMapDatasetV2(num_parallel_calls=calls, **arguments)
+    copied._variant_tensor_attr = variant
+    return copied
+
+
 def _seed_generator(shuffle: Any) -> tf.Tensor | None:
     """Only the serialized pipeline shows the handle. That copies its arrays, so it is done once."""
     if not hasattr(shuffle, "_found_generator"):
@@ -127,6 +150,14 @@ def _seed_generator(shuffle: Any) -> tf.Tensor | None:
             node = next(node for node in graph.node if node.name == result)
             shuffle._found_generator = constant_input(graph, node, 4)
     return shuffle._found_generator
+
+
+def flat_elements(iterator: Any) -> Iterator[list[tf.Tensor]]:
+    """The tensors of each element. To nest them takes tf.data longer than to make a small batch."""
+    types, shapes = iterator._flat_output_types, iterator._flat_output_shapes
+    with contextlib.suppress(tf.errors.OutOfRangeError):
+        while True:
+            yield gen_dataset_ops.iterator_get_next(iterator._iterator_resource, types, shapes)
 
 
 def arrays_behind(slices: Any) -> Any:
@@ -170,23 +201,18 @@ def batch_count(adapter: Any, x: Any) -> int | None:
     return adapter.num_batches
 
 
-def numpy_batches(adapter: Any, check: Callable[[Any], None]) -> Iterator[Any]:
-    """`get_numpy_iterator`, which pads ragged tensors, with `check` shown each batch before that.
-
-    Only the batches of a `PyDataset` or a generator are shown. Other data can be checked whole.
-    """
+def given_batches(adapter: Any) -> Iterator[Any]:
+    """A pass. A `PyDataset`'s or a generator's batches are not yet converted, or padded."""
     if isinstance(adapter, data_adapters.PyDatasetAdapter):
-        given = adapter._get_iterator()
-    elif isinstance(adapter, data_adapters.GeneratorDataAdapter):
-        given = adapter.generator()
-    else:
-        return iter(adapter.get_numpy_iterator())
+        return iter(adapter._get_iterator())
+    if isinstance(adapter, data_adapters.GeneratorDataAdapter):
+        return iter(adapter.generator())
+    return iter(adapter.get_numpy_iterator())
 
-    def checked(batch: Any) -> Any:
-        check(batch)
-        return batch
 
-    return data_adapters.data_adapter_utils.get_numpy_iterator(map(checked, given))
+def as_numpy(batches: Iterable[Any]) -> Iterator[Any]:
+    """Keras's conversion of other libraries' tensors, which pads ragged ones."""
+    return data_adapters.data_adapter_utils.get_numpy_iterator(batches)
 
 
 def seed_next_pass(adapter: Any, seed: int) -> None:

@@ -12,6 +12,7 @@ from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch
 from neurst_like.api.task import Task
 from neurst_like.collectives.peers import CollectiveKind
+from neurst_like.data import ragged
 from neurst_like.data.batches import rows_of
 from neurst_like.data.datasets import Data, in_batches
 from neurst_like.data.reading.rounds import Rounds
@@ -35,7 +36,8 @@ def predictions(
     for _, own in rounds.whole_batches(_BATCHES_A_ROUND * backend.topology.processes):
         mine = []
         for number, (batch,), *_ in own:
-            mine.append((number, _checked(task, task.predict(model, batch), batch)))
+            columns = task.predict(model, ragged.restored(batch))
+            mine.append((number, _checked(task, columns, batch)))
             observer.tick()
         shares = itertools.chain.from_iterable(backend.peers.all_gather_object(mine))
         yield from (columns for _, columns in sorted(shares, key=lambda share: share[0]))

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from neurst_like import ConfigError
 from neurst_like.data.batches import regrouped
+from neurst_like.data.feed import as_tensors
 from neurst_like.data.reading.epochs import Epochs, Found
 
 IDS = np.arange(14)
@@ -81,8 +82,7 @@ SPARSE = tf.sparse.from_dense([[1, 0], [0, 2]])
     "given", [lambda x: x, tf.data.Dataset.from_tensors, lambda x: (batch for batch in [(x,)])]
 )
 def test_zeros_are_added_only_where_they_change_nothing(given):
-    with pytest.raises(ConfigError, match="ragged tensors"):
-        Epochs.of(MODEL, given(RAGGED)).first(0)
+    assert as_tensors(Epochs.of(MODEL, given(RAGGED)).first(0))[0].to_list() == RAGGED.to_list()
     with pytest.raises(ConfigError, match="count their zeros"):
         Epochs.of(keras.Sequential([keras.layers.CategoryEncoding(3)]), given(SPARSE)).first(0)
     assert Epochs.of(MODEL, given(SPARSE)).first(0)[0].tolist() == [[1, 0], [0, 2]]

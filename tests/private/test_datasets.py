@@ -58,7 +58,7 @@ def test_yields_batches():
     assert not private.yields_batches((np.ones(2), np.ones(2)))
 
 
-def test_numpy_batches():
+def test_given_batches_and_as_numpy():
     class Batches(keras.utils.PyDataset):
         def __len__(self):
             return 1
@@ -67,10 +67,22 @@ def test_numpy_batches():
             return (tf.ones(2),)
 
     for data in (Batches(), (batch for batch in [(tf.ones(2),)])):
-        shown = []
-        ((given,),) = private.numpy_batches(private.data_adapter(data), shown.append)
-        assert tf.is_tensor(shown[0][0])
-        assert isinstance(given, np.ndarray)
+        given = list(private.given_batches(private.data_adapter(data)))
+        assert tf.is_tensor(given[0][0])
+        assert isinstance(next(private.as_numpy(given))[0], np.ndarray)
+
+
+def test_flat_elements():
+    dataset = tf.data.Dataset.from_tensor_slices({"b": [1, 2], "a": ([3, 4],)})
+    assert np.array(list(private.flat_elements(iter(dataset)))).tolist() == [[3, 1], [4, 2]]
+
+
+def test_mapped_like():
+    for calls in (None, 2):
+        mapped = tf.data.Dataset.range(9).map(lambda n: {"n": -n}, calls)
+        other = private.mapped_like(mapped, tf.data.Dataset.range(5, 7))
+        assert list(other.as_numpy_iterator()) == [{"n": -5}, {"n": -6}]
+        assert len(list(mapped)) == 9
 
 
 def test_stage_of():

@@ -105,8 +105,6 @@ def test_data_that_cannot_be_honoured_is_refused():
         as_data(KINDS["generator"](), "validation", scalar())
     with pytest.raises(ConfigError, match="no known length"):
         len(as_data(KINDS["generator"](), "train", scalar()).batches(Cut((2,)), 0, Alone()))
-    with pytest.raises(ConfigError, match="ragged tensors"):
-        as_data((tf.ragged.constant([[1.0], []]), Y[:2]), "train", scalar())
 
 
 @pytest.mark.parametrize("given", [tuple, tf.data.Dataset.from_tensor_slices])

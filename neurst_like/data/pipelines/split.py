@@ -38,6 +38,8 @@ class Split:
         functions: The traced functions that `decode` calls.
         parallel: Whether the user let any of the maps run on several threads.
         obstacle: Why a map is still in `encoded`, if one is, and how to mend that.
+        seeds: Those that were given to shuffles with none, from the source onwards.
+        is_pure: Whether the deferred maps draw nothing, and are in one chain with no `zip`.
     """
 
     encoded: tf.data.Dataset
@@ -46,6 +48,8 @@ class Split:
     functions: tuple[Any, ...] = ()
     parallel: bool = False
     obstacle: str | None = None
+    seeds: tuple[int, ...] = ()
+    is_pure: bool = True
 
 
 def split(dataset: tf.data.Dataset, seeds: Iterator[int]) -> Split:
@@ -58,11 +62,32 @@ def split(dataset: tf.data.Dataset, seeds: Iterator[int]) -> Split:
     if is_copyable(stage):
         inner = split(stage.inputs[0], seeds)
         is_unchanged = inner.encoded is stage.inputs[0] and not private.allows_any_order(dataset)
-        encoded = dataset if is_unchanged else copied(dataset, inner.encoded, next(seeds))
+        seed = 0 if is_unchanged else next(seeds)
+        encoded = dataset if is_unchanged else copied(dataset, inner.encoded, seed)
         if encoded is not None:
             batches = inner.batches + (stage.name == "batch")
-            return dataclasses.replace(inner, encoded=encoded, batches=batches)
+            given = (*inner.seeds, seed) if private.allows_any_order(dataset) else inner.seeds
+            return dataclasses.replace(inner, encoded=encoded, batches=batches, seeds=given)
     return Split(dataset, obstacle=_before(stage.name) if _has_map(dataset) else None)
+
+
+def with_maps_in_place(dataset: tf.data.Dataset, found: Split) -> tf.data.Dataset | None:
+    """A pipeline that gives what `found` does once it is decoded, or None if that isn't certain.
+
+    Parallel calls of a map would race for its draws.
+    """
+
+    def seeded(part: tf.data.Dataset, seeds: tuple[int, ...]) -> tf.data.Dataset:
+        if not seeds:
+            return part
+        stage = private.stage_of(part)
+        inner = seeded(stage.inputs[0], seeds[:-1] if private.allows_any_order(part) else seeds)
+        if stage.name == "map":
+            return private.mapped_like(part, inner)
+        return copied(part, inner, seeds[-1])
+
+    is_certain = found.is_pure and not private.may_reorder(dataset)
+    return seeded(dataset, found.seeds) if is_certain else None
 
 
 def is_copyable(stage: private.Stage) -> bool:
@@ -109,8 +134,9 @@ def _after_map(dataset: tf.data.Dataset, stage: private.Stage, inner: Split) -> 
     def decode(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return parts.finish([*(inner.decode or list)(tensors[:width]), *tensors[width:]])
 
-    functions = (*inner.functions, stage.function)
-    return Split(encoded, decode, 0, functions, inner.parallel or stage.parallel, inner.obstacle)
+    functions, parallel = (*inner.functions, stage.function), inner.parallel or stage.parallel
+    is_pure = inner.is_pure and not draw
+    return Split(encoded, decode, 0, functions, parallel, inner.obstacle, inner.seeds, is_pure)
 
 
 def _after_zip(dataset: tf.data.Dataset, parts: list[Split]) -> Split:
@@ -131,7 +157,8 @@ def _after_zip(dataset: tf.data.Dataset, parts: list[Split]) -> Split:
 
     encoded = tf.data.Dataset.zip(tuple(part.encoded for part in parts))
     functions = tuple(function for part in parts for function in part.functions)
-    return Split(encoded, decode, 0, functions, any(part.parallel for part in parts), obstacle)
+    parallel = any(part.parallel for part in parts)
+    return Split(encoded, decode, 0, functions, parallel, obstacle, is_pure=False)
 
 
 def _width(part: Split) -> int:

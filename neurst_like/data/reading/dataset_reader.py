@@ -19,7 +19,7 @@ from neurst_like.data.pipelines.copies import redrawing, with_own_cache_files
 from neurst_like.data.pipelines.decoder import deferred
 from neurst_like.data.pipelines.split import has_fixed_shapes
 from neurst_like.data.reading.content import unordered_digest
-from neurst_like.data.reading.dense import as_arrays, dense_dataset
+from neurst_like.data.reading.dense import as_arrays, dense_dataset, has_ragged, require_rows
 from neurst_like.data.reading.reader import Reader
 from neurst_like.errors import ConfigError
 
@@ -48,6 +48,8 @@ class DatasetReader(Reader):
         global_seed: int | None = None,
     ) -> None:
         super().__init__(model, wraps)
+        if not batched and has_ragged(dataset.element_spec):  # Only a batch has ragged rows.
+            dataset, batched = dataset.batch(rows), True
         self._given = self._dataset = dense_dataset(dataset, model)
         self._batched, self._rows = batched, rows
         self._weigh = None if class_weight is None else private.class_weigher(class_weight)
@@ -95,7 +97,8 @@ class DatasetReader(Reader):
         return None if self.sharded else unordered_digest(private.source_tensors(self._given))
 
     def _open(self, seed: int) -> Callable[[int], tf.data.Dataset]:
-        dataset, self._decoder, self.note = deferred(self._dataset, self._batched, seed)
+        found = deferred(self._dataset, self._batched, seed, only_if_needed=self.uses_all)
+        dataset, self._decoder, self.note = found
         self.defers = self._decoder is not None
         moves_seeds = any("Assign" in op or "Rng" in op for op in private.ops_in(dataset))
         reshuffles = {"shuffle", "repeat"} <= shards.stage_names(self._given)
@@ -118,10 +121,18 @@ class DatasetReader(Reader):
             batches = self._arrays(iter(self._of_pass(seed)))
         return regrouped(batches, self._rows) if self._rows else batches
 
-    def _arrays(self, iterator: Iterator[Any]) -> Iterator[Batch]:
+    def _arrays(self, iterator: tf.data.Iterator) -> Iterator[Batch]:
+        specs = tf.nest.flatten(iterator.element_spec)
         with self._naming_errors():
-            for batch in iterator:
-                yield as_arrays(batch)
+            if not all(isinstance(spec, tf.TensorSpec) for spec in specs):  # As with a None.
+                yield from map(as_arrays, iterator)
+                return
+            places = tf.nest.pack_sequence_as(iterator.element_spec, list(range(len(specs))))
+            order, structure = optree.tree_flatten(keras.tree.lists_to_tuples(places))
+            for tensors in private.flat_elements(iterator):
+                arrays = [np.asarray(tensors[place]) for place in order]
+                require_rows([array.shape for array in arrays])
+                yield structure.unflatten(arrays)
 
     def _decode(self, rows: Batch) -> Batch:
         if not self._decoder:

@@ -1,6 +1,6 @@
 """The step takes dense NumPy arrays. This makes them, or refuses data for which that is wrong."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +10,9 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.api.source import Batch
+from neurst_like.data import ragged
 from neurst_like.data.batches import shapes_of
+from neurst_like.data.preprocessing import Preprocessing
 from neurst_like.errors import ConfigError
 
 _RAGGED = (tf.RaggedTensor, tf.RaggedTensorSpec)
@@ -31,16 +33,21 @@ def is_dense(data: Any) -> bool:
     return not any(map(_is_ragged_or_sparse, _parts(data)))
 
 
+def has_ragged(data: Any) -> bool:
+    return any(isinstance(part, _RAGGED) for part in _parts(data))
+
+
 def require_densifiable(data: Any, model: keras.Model) -> None:
     """The step takes only dense arrays. Refuses data whose added zeros the model could notice."""
     if is_dense(data):
         return
-    if any(isinstance(part, _RAGGED) for part in _parts(data)):
+    if has_ragged(data) and Preprocessing(model).exists:
         raise ConfigError(
-            "The data has ragged tensors, and padding them could change the loss. Pad them "
-            "yourself, with to_tensor() or padded_batch, and mask the padding: for example with "
-            "Embedding(mask_zero=True), a Masking layer or sample weights."
+            "The data has ragged tensors, which can't go through the model's preprocessor. Apply "
+            "that in the input pipeline, and set the model's preprocessor to None."
         )
+    if all(isinstance(part, _RAGGED) for part in filter(_is_ragged_or_sparse, _parts(data))):
+        return
     for layer in private.all_layers(model):
         if isinstance(layer, _SKIP_ABSENT_ENTRIES):
             raise ConfigError(
@@ -73,7 +80,7 @@ def dense_dataset(dataset: tf.data.Dataset, model: keras.Model) -> tf.data.Datas
     def dense(part: Any, spec: tf.TypeSpec) -> tf.Tensor:
         if isinstance(part, tf.SparseTensor):
             return tf.ensure_shape(tf.sparse.to_dense(tf.sparse.reorder(part)), spec.shape)
-        return part
+        return ragged.with_lengths(part)
 
     specs = dataset.element_spec
     if type(specs) is tuple:  # `map` spreads a tuple over its function's arguments.
@@ -81,16 +88,28 @@ def dense_dataset(dataset: tf.data.Dataset, model: keras.Model) -> tf.data.Datas
     return dataset.map(lambda parts: tf.nest.map_structure(dense, parts, specs))
 
 
+def with_ragged_pairs(x: Any, y: Any, sample_weight: Any, class_weight: Any) -> Any:
+    """Arrays for Keras's adapter, which alone would pad ragged rows and forget their lengths."""
+    is_one_weight = class_weight is not None or hasattr(sample_weight, "shape")
+    if has_ragged(y) and is_one_weight:  # The adapter would take a pair for two outputs.
+        raise ConfigError("Give ragged labels and their weights as a tf.data.Dataset.")
+    data = x, y, sample_weight
+    return ragged.with_lengths(data, pad=False) if has_ragged(data) else data
+
+
 def as_arrays(batch: Any) -> Batch:
     """Any batch as tuples and dicts of arrays, each with one row an example."""
     batch = optree.tree_map(_as_array, keras.tree.lists_to_tuples(batch))
-    shapes = shapes_of(batch)
+    require_rows(shapes_of(batch))
+    return batch
+
+
+def require_rows(shapes: Sequence[tuple[int | None, ...]]) -> None:
     if () in shapes or len({shape[0] for shape in shapes}) != 1:
         raise ConfigError(
             f"A batch has arrays of shapes {list(shapes)}, and each needs one row an example. "
             "If it is a tf.data.Dataset, call its batch()."
         )
-    return batch
 
 
 def _as_array(part: Any) -> np.ndarray:

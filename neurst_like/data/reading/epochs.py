@@ -144,6 +144,12 @@ class Epochs:
         self, go: Callable[[], None], evidence: Mapping[str, Any], epoch: int | None
     ) -> Found:
         """Calls `go`, which reads up to a saved place, and compares the data with `evidence`."""
+        with self.reader.alone():
+            return self._compared(go, evidence, epoch)
+
+    def _compared(
+        self, go: Callable[[], None], evidence: Mapping[str, Any], epoch: int | None
+    ) -> Found:
         go()
         same_start = epoch is None or self._passes.get(epoch) == evidence.get("digest")
         if not (self.content and (saved := evidence.get("content"))):
@@ -205,6 +211,7 @@ class Epochs:
 
     def _read(self, epoch: int, seed: int) -> Generator[Batch, None, None]:
         reader = self.reader
+        is_compared = self.content or not reader.are_arrays  # The order of arrays is our own.
         reader.begin_epoch(seed)
         try:
             ahead = list(itertools.islice(self._pass or (), 1))
@@ -214,7 +221,7 @@ class Epochs:
                     self._pass = self.content.recorded(self._pass, not epoch, reader.batches)
             for batch in itertools.islice(itertools.chain(ahead, self._pass), self._steps):
                 if not self.taken:
-                    self._passes[epoch] = digest(batch)
+                    self._passes[epoch] = digest(batch) if is_compared else ""
                 self.taken += 1
                 yield batch
             if not reader.is_one_shot and self.taken == reader.batches:

@@ -1,18 +1,21 @@
 """One process's passes over some data."""
 
 import abc
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import keras
 import numpy as np
+import optree
 
 from neurst_like.api.backend import Backend
 from neurst_like.api.source import Batch, Source
 from neurst_like.collectives.peers import CollectiveKind
-from neurst_like.data.batches import take
+from neurst_like.data.batches import rows_of, take
 from neurst_like.data.order import shuffled
 from neurst_like.data.pipelines.decoder import decode_each
 from neurst_like.data.preprocessing import Preprocessing
+from neurst_like.data.reading.content import unordered_digest
 
 
 class Reader(abc.ABC):
@@ -27,6 +30,8 @@ class Reader(abc.ABC):
         batches, examples: How many there are in a pass, if that is known.
         defers: Whether batches hold row numbers or encoded examples, so that a process decodes
             only those that it keeps. It is known once a pass has given a batch.
+        uses_all: Whether this process will decode all that it reads, as it does in a job of one
+            that no resume can follow. Deferring then gains nothing.
         note: What to tell the user if several processes read the whole of the data.
         sharded: Whether each process has been given only its own part of each global batch.
         is_endless: Whether a pass is known never to end.
@@ -43,13 +48,22 @@ class Reader(abc.ABC):
     examples: int | None = None
     note: str | None = None
     defers = sharded = is_endless = is_one_shot = are_arrays = follows_seed = False
-    carries_state = has_random_length = False
+    carries_state = has_random_length = uses_all = False
     varying_axes: tuple[int, ...] = (0,)
 
     def __init__(self, model: keras.Model | None, wraps: bool) -> None:
         self._preprocessing = Preprocessing(model)
         self._wraps = wraps
         self._is_random: bool | None = None
+
+    @property
+    def is_collective(self) -> bool:
+        """Whether taking a batch may be a collective, which no other thread can do."""
+        return False
+
+    def alone(self) -> contextlib.AbstractContextManager[None]:
+        """A block for all ranks, in which each may read as much as it likes."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def _read(self, seed: int) -> Iterator[Batch]:
@@ -110,6 +124,30 @@ class Reader(abc.ABC):
 
     def _wrapped(self, batch: Batch) -> Batch:
         return (batch,) if self._wraps and not isinstance(batch, tuple) else batch
+
+
+class BatchReader(Reader):
+    """Gives one batch, as `train_on_batch` and `test_on_batch` are given it."""
+
+    are_arrays, batches = True, 1
+
+    def __init__(self, batch: Batch, model: keras.Model, wraps: bool) -> None:
+        super().__init__(model, wraps)
+        self._batch = batch
+        arrays, structure = optree.tree_flatten(batch)
+        self._form = structure, [(array.shape, array.dtype) for array in arrays]
+
+    def is_like(self, other: Reader) -> bool:
+        return isinstance(other, BatchReader) and other._form == self._form
+
+    def content_digest(self) -> str:
+        return unordered_digest([optree.tree_leaves(self._batch)])
+
+    def rows_in(self, seed: int, batch: int) -> np.ndarray:
+        return np.arange(rows_of(self._batch))
+
+    def _read(self, seed: int) -> Iterator[Batch]:
+        return iter([self._batch])
 
 
 class SourceReader(Reader):

@@ -1,10 +1,11 @@
 """Keeps the ranks agreed on the batches that they read, and deals those out."""
 
+import contextlib
 import itertools
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import optree
 
@@ -22,8 +23,10 @@ from neurst_like.errors import ConfigError
 _ROUND_SECONDS = 0.25
 _ROUND_BYTES = 16 << 20
 _ROUND_STEPS = 128
+_WAIT_SECONDS = 0.01  # Nothing is computed while a round's batches are awaited.
 _SHARD_HINT = "To give each rank data of its own, give `fit` a dataset from backend.shard_dataset."
 
+T = TypeVar("T")
 Pieces = list[Batch]
 """One batch, in as many pieces as its examples have shapes. A shard that has run out has none."""
 
@@ -82,6 +85,7 @@ class Rounds:
         self._several = backend.topology.processes > 1
         if self._several:
             self._reader.join(backend, kind)
+        self._reader.uses_all = not (self._several or epochs.content)
         self.sharded = self._reader.sharded
         self._first = self._first_batch(seed)
         rows = take(self._first, slice(REHEARSED_ROWS))
@@ -161,21 +165,10 @@ class Rounds:
 
     def whole_batches(
         self, fixed: int | None, least: int = 1, all_of_them: bool = False
-    ) -> Iterator[tuple[int, Iterator[Dealt]]]:
+    ) -> Generator[tuple[int, list[Dealt]], None, None]:
         """One pass, in rounds: how many batches each has, and this process's among them."""
-        self.epochs.rewind()
-        topology, done = self._backend.topology, 0
-        for batches in self._rounds(([b] for b in self.epochs.read(0)), fixed, least):
-            numbered = list(enumerate(zip(batches, self._specs(batches), strict=True), done))
-            if self.sharded:  # Each process's batch counts as a whole one.
-                numbered = [(n * topology.processes + topology.rank, b) for n, b in numbered]
-            own = [
-                self._whole_batch(number, pieces, spec)
-                for number, (pieces, spec) in numbered
-                if pieces and (all_of_them or number % topology.processes == topology.rank)
-            ]
-            yield len(batches), map(self._decoded, own)
-            done += len(batches)
+        rounds = self._dealt_rounds(fixed, least, all_of_them)
+        yield from mapped_ahead(self._decoded, rounds) if self._reader.defers else rounds
 
     def chunks(
         self, steps: Iterable[Pieces], first: int, seed: int, fixed: int | None = None
@@ -205,6 +198,23 @@ class Rounds:
         each: Callable[..., Any] = map if fixed and not self._reader.defers else mapped_ahead
         yield from each(packed, groups())
 
+    def _dealt_rounds(
+        self, fixed: int | None, least: int, all_of_them: bool
+    ) -> Iterator[tuple[int, list[Dealt]]]:
+        self.epochs.rewind()
+        topology, done = self._backend.topology, 0
+        for batches in self._rounds(([b] for b in self.epochs.read(0)), fixed, least):
+            numbered = list(enumerate(zip(batches, self._specs(batches), strict=True), done))
+            if self.sharded:  # Each process's batch counts as a whole one.
+                numbered = [(n * topology.processes + topology.rank, b) for n, b in numbered]
+            own = [
+                self._whole_batch(number, pieces, spec)
+                for number, (pieces, spec) in numbered
+                if pieces and (all_of_them or number % topology.processes == topology.rank)
+            ]
+            yield len(batches), own
+            done += len(batches)
+
     def _gather(self, value: Any) -> list[Any]:
         return self._backend.peers.all_gather_object(value, self._kind)
 
@@ -230,16 +240,15 @@ class Rounds:
         compares = self._several and not self.sharded
         marked = ((pieces, digest(pieces) if compares else "") for pieces in batches)
         length = fixed or least
-        # The next round is read while this one is used, unless callbacks may act between batches.
-        batch_bytes = self.encoded_bytes() * rows_of(self._first)
-        ahead = 2 if fixed else min(_ROUND_STEPS, 2 + _ROUND_BYTES // max(batch_bytes, 1))
-        with prefetched(marked, ahead) as ready:
+        with self._read_ahead(marked, fixed) as ready:
             while True:
                 started = time.perf_counter()
                 read = list(itertools.islice(ready, length))
+                waited = time.perf_counter() - started
                 own = [pieces for pieces, _ in read]
                 # One digest for the round, which is then small enough to go with the roll call.
-                mine = (len(read), digest("".join(m for _, m in read)), self._preferred_length)
+                mark = digest("".join(each for _, each in read)) if compares else ""
+                mine = (len(read), mark, self._preferred_length)
                 counts, digests, lengths = zip(*self._gather(mine), strict=True)
                 if compares and len(set(digests)) > 1:
                     own = self._of_chief(own, counts)
@@ -249,8 +258,19 @@ class Rounds:
                 if steps < length:
                     return
                 seconds = time.perf_counter() - started
-                self._preferred_length = _round_length(self._bytes(own), steps, seconds)
+                self._preferred_length = _round_length(self._bytes(own), steps, seconds, waited)
                 length = fixed or max(least, min(lengths))
+
+    def _read_ahead(
+        self, batches: Iterator[T], fixed: int | None
+    ) -> contextlib.AbstractContextManager[Iterator[T]]:
+        """Reads the next round while one is used, unless callbacks may act between batches."""
+        is_at_hand = self.length == 1 and self._reader.are_arrays
+        if is_at_hand or self._reader.is_collective:  # The second has a thread of its own.
+            return contextlib.nullcontext(batches)
+        batch_bytes = self.encoded_bytes() * rows_of(self._first)
+        ahead = 2 if fixed else min(_ROUND_STEPS, 2 + _ROUND_BYTES // max(batch_bytes, 1))
+        return prefetched(batches, ahead)
 
     def _of_chief(self, batches: list[Pieces], counts: tuple[int, ...]) -> list[Pieces]:
         """The ranks' batches differ. That is no error if a pipeline shuffles without a seed."""
@@ -302,9 +322,11 @@ class Rounds:
     def _cut(self, pieces: Pieces) -> Placed:
         """A batch's micro-batches. One that spans two pieces is given as two."""
         ends = list(itertools.accumulate(map(rows_of, pieces), initial=0))
+        if (starts := self._starts(ends[-1])) == ends:
+            return list(zip(starts, pieces, strict=False))
         return [
             (max(start, begin), take(piece, slice(max(start - begin, 0), stop - begin)))
-            for start, stop in itertools.pairwise(self._starts(ends[-1]))
+            for start, stop in itertools.pairwise(starts)
             for piece, (begin, end) in zip(pieces, itertools.pairwise(ends), strict=True)
             if begin < stop and end > start
         ]
@@ -338,8 +360,12 @@ class Rounds:
         )
         return [[parts[index] for index in share(len(parts), replicas, replica)] for replica in own]
 
-    def _decoded(self, batch: Dealt) -> Dealt:
-        return batch._replace(micro_batches=self._reader.decoded(batch.micro_batches))
+    def _decoded(self, dealt: tuple[int, list[Dealt]]) -> tuple[int, list[Dealt]]:
+        count, own = dealt
+        parts = iter(self._reader.decoded([part for each in own for part in each.micro_batches]))
+        return count, [
+            each._replace(micro_batches=[next(parts) for _ in each.micro_batches]) for each in own
+        ]
 
     def _bytes(self, batches: list[Pieces]) -> int:
         size = _bytes_in(batches)
@@ -354,6 +380,6 @@ def _bytes_in(arrays: Any) -> int:
     return sum(leaf.nbytes for leaf in optree.tree_leaves(arrays))
 
 
-def _round_length(size: int, steps: int, seconds: float) -> int:
-    fits = steps * min(_ROUND_SECONDS / seconds, _ROUND_BYTES / max(size, 1))
+def _round_length(size: int, steps: int, seconds: float, waited: float) -> int:
+    fits = steps / max(seconds / _ROUND_SECONDS, waited / _WAIT_SECONDS, size / _ROUND_BYTES)
     return max(1, min(_ROUND_STEPS, int(fits)))

@@ -1,0 +1,30 @@
+"""Private ways into TensorFlow's runtime, for calls that are made once a batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import ops
+
+
+def host_tensor(array: np.ndarray, dtype: tf.DType) -> tf.Tensor:
+    """`tf.constant` on the CPU, at a fraction of its cost. It may share the array's memory."""
+    return ops.EagerTensor(array, "/device:CPU:0", dtype.as_datatype_enum)
+
+
+def run_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Runs a graph's op, which has one result, eagerly on other inputs."""
+    attributes = tuple(part for each in op.op_def.attr for part in _attribute(op, each))
+    return execute.execute(op.type.encode(), 1, list(inputs), attributes, context.context())[0]
+
+
+def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    """Calls a concrete function on its flattened arguments, with no check of their specs."""
+    return function._call_flat(list(tensors), function.captured_inputs)
+
+
+def _attribute(op: tf.Operation, definition: Any) -> tuple[str, Any]:
+    value = op.get_attr(definition.name)
+    return definition.name, value.as_datatype_enum if definition.type == "type" else value
