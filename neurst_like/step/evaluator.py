@@ -1,22 +1,31 @@
 """Scores batches, with a result that no replica count changes."""
 
 import concurrent.futures
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from neurst_like.api.backend import Backend
+from neurst_like import private
 from neurst_like.api.source import Batch
 from neurst_like.data.batches import padded_together, rows_of
-from neurst_like.data.feed import BatchSpec
+from neurst_like.data.feed import BatchSpec, host_tensor
 from neurst_like.data.order import step_keys
-from neurst_like.data.prefetch import prefetched
 from neurst_like.step.core.layout import COUNT, EXAMPLE
 from neurst_like.step.core.parameters import Parameters
-from neurst_like.step.core.phase import KEY, REPORT, TOTAL, Carried, StepPlan
+from neurst_like.step.core.phase import (
+    KEY,
+    KEY_SPEC,
+    REPORT,
+    TOTAL,
+    TOTAL_SPEC,
+    Carried,
+    StepPlan,
+    report_spec,
+)
 from neurst_like.step.core.totals import Totals, TotalsFormat
 from neurst_like.step.graphs import xla
 from neurst_like.step.local_pass import LocalPass
@@ -25,7 +34,7 @@ from neurst_like.step.reducers.gathered import refusing_uneven_lengths
 _FRACTION_BITS = 1126  # Enough to hold any float64 as an integer.
 
 T = TypeVar("T")
-NumberedBatches = Iterable[tuple[int, Sequence[Batch]]]
+NumberedBatches = Sequence[tuple[int, Sequence[Batch]]]
 """Batches, each with its place in the pass, and each as the list of its micro-batches."""
 
 
@@ -101,12 +110,21 @@ class Evaluator:
         ]
         self._reader = parameters.reader(phase, spec)
         self._format = plan.totals
-        self._report = xla.trace(self._joined, self._reader.signature)
         self.fixed_size = plan.fixed_size
         self._spec = spec
         self._backend = parameters.backend
         self._seed = seed
         self._eager = tf.config.functions_run_eagerly()
+        # A usual batch takes one call, in which the weights are read too.
+        self._is_one_call = not (self._eager or self._passes or parameters.tables)
+        self._report = self._joined
+        if not self._is_one_call or len(self._backend.devices) > 1:
+            self._report = xla.trace(self._joined, self._reader.signature)
+        signature = spec.leaves, KEY_SPEC, TOTAL_SPEC, report_spec(self._format)
+        self._calls = [
+            xla.trace(functools.partial(self._in_one_call, local), signature)
+            for local in range(len(self._backend.devices) if self._is_one_call else 0)
+        ]
 
     def new_total(self) -> Scores:
         return Scores(self._format)
@@ -114,13 +132,14 @@ class Evaluator:
     def add(self, batches: NumberedBatches, total: Scores, tick: Callable[[], None]) -> None:
         """Scores `batches` into `total`. It is no collective."""
 
-        def score(local: int, number: int, micro_batches: Sequence[Batch]) -> Score:
-            return self._score(local, number, micro_batches, total.latest)
+        keys = step_keys(self._seed, np.array([number for number, _ in batches]), training=False)
 
-        one_by_one = (score(0, *numbered) for numbered in batches)
-        for each in (
-            one_by_one if total.is_sequential else over_devices(self._backend, score, batches)
-        ):
+        def score(local: int, index: int) -> Score:
+            number, micro_batches = batches[index]
+            return Score(number, self._scored(local, micro_batches, keys[index], total.latest))
+
+        devices = 1 if total.is_sequential else len(self._backend.devices)
+        for each in _over_devices(devices, score, len(batches)):
             total.add(each)
             tick()
 
@@ -138,47 +157,47 @@ class Evaluator:
             in_order += in_order.like(vector)
         return in_order.like(np.where(format.is_sum, sums.value(), in_order.array))
 
-    def _score(
-        self, local: int, number: int, micro_batches: Sequence[Batch], latest: np.ndarray
-    ) -> Score:
+    def _scored(
+        self, local: int, micro_batches: Sequence[Batch], key: np.ndarray, latest: np.ndarray
+    ) -> np.ndarray:
         micro_batches = [padded_together(micro_batches)] if self._eager else micro_batches
         *starts, total = itertools.accumulate(map(rows_of, micro_batches), initial=0)
-        parts = [
-            (self._spec.tensors(b), tf.constant(n))
-            for b, n in zip(micro_batches, starts, strict=True)
-        ]
-        (key,) = step_keys(self._seed, np.array([number]), training=False)
-        carried: Carried = {
-            KEY: tf.constant(key),
-            TOTAL: tf.constant(total),
-            REPORT: tf.constant(latest),
-        }
-        device = tf.device(self._backend.devices[local])
-        with device, xla.running_eagerly(self._eager), refusing_uneven_lengths():
-            for each in self._passes:
-                carried = each(local, carried, parts)
-            inputs = self._reader.inputs(local, self._reader.prepared(local, carried))
-            vector = self._report(
-                self._reader.outside_step(local, inputs, *parts[0]), *parts[0]
-            ).numpy()
-        layout = self._format.layout
-        layout.value(vector, COUNT)[:] = len(parts), total * EXAMPLE
-        return Score(number, vector)
+        shared = list(map(host_tensor, (key, total, latest), (tf.int64, tf.int32, tf.float64)))
+        arrays = list(map(self._spec.tensors, micro_batches))
+        with tf.device(self._backend.devices[local]):
+            if self._is_one_call:
+                vector = private.call_flat(self._calls[local], [*arrays[0], *shared]).numpy()
+            else:
+                parts = [(a, host_tensor(n, tf.int32)) for a, n in zip(arrays, starts, strict=True)]
+                with xla.running_eagerly(self._eager), refusing_uneven_lengths():
+                    vector = self._in_passes(local, parts, *shared).numpy()
+        self._format.layout.value(vector, COUNT)[:] = len(arrays), total * EXAMPLE
+        return vector
+
+    def _in_one_call(self, local: int, arrays: list[tf.Tensor], *shared: tf.Tensor) -> tf.Tensor:
+        with tf.device(self._backend.devices[local]):
+            return self._in_passes(local, [(arrays, tf.constant(0))], *shared)
+
+    def _in_passes(
+        self, local: int, parts: Sequence[tuple[list[tf.Tensor], tf.Tensor]], *shared: tf.Tensor
+    ) -> tf.Tensor:
+        """The totals of a batch, from each micro-batch's arrays and start."""
+        carried: Carried = dict(zip((KEY, TOTAL, REPORT), shared, strict=True))
+        for each in self._passes:
+            carried = each(local, carried, parts)
+        inputs = self._reader.inputs(local, self._reader.prepared(local, carried))
+        return self._report(self._reader.outside_step(local, inputs, *parts[0]), *parts[0])
 
     def _joined(self, inputs: list[tf.Tensor], arrays: list[tf.Tensor], start: tf.Tensor) -> Any:
         values, layout = self._reader.contribute(inputs, arrays, start), self._format.layout
         return layout.join([values.get(s, np.zeros(s.shape)) for s in layout.segments])
 
 
-def over_devices(
-    backend: Backend, function: Callable[[int, int, Any], T], batches: Iterable[tuple[int, Any]]
-) -> Iterator[T]:
-    """Yields `function(local replica, number, batch)` in order, using all local devices at once."""
-    count = len(backend.devices)
-    with prefetched(batches, ahead=count) as ready:
-        if count == 1:
-            yield from (function(0, *numbered) for numbered in ready)
-            return
-        with concurrent.futures.ThreadPoolExecutor(count) as pool:
-            while group := list(itertools.islice(ready, count)):
-                yield from pool.map(function, range(count), *zip(*group, strict=True))
+def _over_devices(devices: int, function: Callable[[int, int], T], count: int) -> Iterator[T]:
+    """Yields `function(local replica, index)` in order of index, using all devices at once."""
+    if devices == 1:
+        yield from (function(0, index) for index in range(count))
+        return
+    with concurrent.futures.ThreadPoolExecutor(devices) as pool:
+        for start in range(0, count, devices):
+            yield from pool.map(function, range(devices), range(start, count)[:devices])

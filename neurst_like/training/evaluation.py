@@ -66,6 +66,8 @@ class Evaluation:
         """
         hooks = callbacks.hooks if callbacks else keras.callbacks.CallbackList()
         interval, done = callbacks.test_interval if callbacks else None, 0
+        if callbacks:
+            hooks.model.stop_evaluating = False
         hooks.on_test_begin()
         evaluator = self._step_cache.evaluator(self._rounds.spec, self._rounds.scoring_cutting)
         total = evaluator.new_total()
@@ -74,24 +76,33 @@ class Evaluation:
                 "A metric's state depends on the order of all batches, so it can't be computed "
                 "from shards. Give every rank the whole of the evaluation data."
             )
-        for count, own in self._rounds.whole_batches(
-            interval, self._backend.size, total.is_sequential
-        ):
-            hooks.on_test_batch_begin(done)
-            self._add(own, total)
-            done += count
-            hooks.on_test_batch_end(done - 1, evaluator.finish(total).logs() if interval else {})
+        rounds = self._rounds.whole_batches(interval, self._backend.size, total.is_sequential)
+        with contextlib.closing(rounds):
+            for count, own in rounds:
+                hooks.on_test_batch_begin(done)
+                self._add(own, total)
+                done += count
+                so_far = evaluator.finish(total).logs() if interval else {}
+                hooks.on_test_batch_end(done - 1, so_far)
+                if interval and self._is_stopped(hooks.model):
+                    break
         if not done:
             raise ConfigError("The evaluation data has run out. A generator is read only once.")
         totals = evaluator.finish(total)
         totals.leave_in_metrics()
         logs = totals.logs() | self._more()
         yield logs
-        hooks.on_test_end(logs)
+        if callbacks:
+            hooks.on_test_end(logs)
+
+    def _is_stopped(self, model: keras.Model) -> bool:
+        """A collective: whether a callback on any rank has set `stop_evaluating`."""
+        mine = bool(model.stop_evaluating)
+        return any(self._backend.peers.all_gather_object(mine, CollectiveKind.EVALUATE))
 
     def _add(self, batches: Iterable[Dealt], total: Scores) -> None:
         for evaluator, alike in itertools.groupby(
             batches, lambda batch: self._step_cache.evaluator(batch.spec, batch.cutting)
         ):
-            numbered = ((batch.number, batch.micro_batches) for batch in alike)
+            numbered = [(batch.number, batch.micro_batches) for batch in alike]
             evaluator.add(numbered, total, self._observer.tick)

@@ -117,18 +117,15 @@ class WrappedModel(keras.Model):
         return_dict: bool = False,
     ) -> Any:
         """Scores rank 0's weights on every example once, and gives every rank the result."""
-        layer_state.share(self.model, self.backend, CollectiveKind.EVALUATE)
-        data = Epochs.of(self.model, x, y, sample_weight, batch_size, steps)
-        evaluation = Evaluation(self.step_cache, data, ScriptObserver(self.backend, verbose))
-        share_all_but_base(self.model, self.backend)
-        self.step_cache.follow_layer_state()
+        evaluation = self._evaluation((x, y, sample_weight, batch_size, steps), verbose)
         runner = Callbacks(callbacks, self, self.backend, verbose, None, evaluation.length)
         return self._as_returned(evaluation(runner), return_dict)
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
-        return self.evaluate(x, y, None, 0, sample_weight, steps=1, return_dict=return_dict)
+        evaluation = self._evaluation((x, y, sample_weight, None, 1), verbose=0)
+        return self._as_returned(evaluation(), return_dict)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """The inner model's. It is no collective, so any rank may call it alone."""
@@ -155,6 +152,15 @@ class WrappedModel(keras.Model):
 
     def load_weights(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.load_weights(*args, **kwargs)
+
+    def _evaluation(self, arguments: Sequence[Any], verbose: int | str) -> Evaluation:
+        """A collective: of the data that `Epochs.of` makes of `arguments`, on rank 0's weights."""
+        layer_state.share(self.model, self.backend, CollectiveKind.EVALUATE)
+        data, step_cache = Epochs.of(self.model, *arguments), self.step_cache
+        evaluation = Evaluation(step_cache, data, ScriptObserver(self.backend, verbose))
+        share_all_but_base(self.model, self.backend)
+        step_cache.follow_layer_state()
+        return evaluation
 
     def _as_returned(self, logs: Logs, return_dict: bool) -> Any:
         """Without `return_dict`, Keras lists the loss, then each metric in order, then the rest."""

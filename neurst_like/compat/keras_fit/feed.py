@@ -11,6 +11,7 @@ from neurst_like.data.batches import CONTENT_FACT
 from neurst_like.data.feed import BatchSpec, InputChunk
 from neurst_like.data.order import scramble
 from neurst_like.data.reading.epochs import Epochs
+from neurst_like.data.reading.reader import BatchReader
 from neurst_like.data.reading.rounds import Rounds
 from neurst_like.step.learner import Learner
 from neurst_like.training.feed import Feed
@@ -32,7 +33,7 @@ class KerasFeed(Feed):
     def __init__(
         self, data: Epochs, epochs: range, step_cache: CompiledStepCache, observer: Observer
     ) -> None:
-        self._data = data
+        self._data, self._learner = data, step_cache.learner
         self._backend, self._options = step_cache.learner.backend, step_cache.learner.options
         self._observer = observer
         self.step = self.epoch_start = self._backend.peers.broadcast_object(
@@ -51,6 +52,19 @@ class KerasFeed(Feed):
         self.epoch_length = self._rounds.length
         self._ran_out = False
         self._rows: dict[int, int] = {}  # Of each step of the latest chunk, in this process.
+
+    def restart_on(self, data: Epochs) -> bool:
+        """In a job of one process, takes another lone batch of the same shapes, if `data` is that.
+
+        That is quicker than making a feed, which takes as long as a small model's step.
+        """
+        old, new = self._data.reader, data.reader
+        are_alike = isinstance(old, BatchReader) and old.is_like(new)
+        if self._backend.topology.processes > 1 or not are_alike:
+            return False
+        self._data = data
+        self.step = self.epoch_start = _steps_taken(self._learner)
+        return True
 
     @property
     def finished(self) -> bool:

@@ -59,6 +59,7 @@ class GradAccumModel(WrappedModel):
         self._objective: Objective | None = None  # Unless the inner model was compiled.
         self._compile_mark: object | None = None
         self._shared_weights = False
+        self._batch_feed: KerasFeed | None = None  # That of the last `train_on_batch`.
 
     @property
     def step_cache(self) -> CompiledStepCache:
@@ -104,7 +105,7 @@ class GradAccumModel(WrappedModel):
     def _use_learner(self, learner: Learner, steps_per_execution: int) -> None:
         require_positive(True, steps_per_execution=steps_per_execution or 0)
         self.steps_per_execution = steps_per_execution
-        self._shared_weights = False
+        self._shared_weights, self._batch_feed = False, None
         self.use(CompiledStepCache(learner))
 
     def _compile_objective(
@@ -212,7 +213,8 @@ class GradAccumModel(WrappedModel):
         """Takes one step on a global batch. The first call starts from rank 0's weights."""
         step_cache, observer = self.step_cache, ScriptObserver(self.backend, 0)
         data = Epochs.of(self.model, x, y, sample_weight, steps=1, class_weight=class_weight)
-        feed = self._feed(data, range(1), observer)
+        if not ((feed := self._batch_feed) and feed.restart_on(data)):
+            feed = self._batch_feed = self._feed(data, range(1), observer)
         if not self._shared_weights or step_cache.is_stale:
             self._share_weights()
             step_cache.follow_layer_state()

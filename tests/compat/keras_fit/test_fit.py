@@ -8,7 +8,7 @@ from compat.keras_fit import problems
 from compat.keras_fit.problems import CLASSES, FEATURES, QUIET, TOKENS, WEIGHTS, assert_close
 
 from neurst_like import ConfigError, GradAccumModel, TrainingError
-from support.problems import scalar
+from support.problems import random, scalar
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +109,30 @@ def test_a_loss_that_is_not_finite_names_the_users_row(classifier):
     x[17] = np.nan
     with pytest.raises(TrainingError, match=r"\b17 of the training data"):
         classifier.fit(x, CLASSES, 8, verbose=0)
+
+
+def test_batches_of_changing_kinds_are_trained_on_and_scored_as_by_keras():
+    ours, plain = GradAccumModel(scalar(), micro_batch_size=2), scalar()
+    for model in ours, plain:
+        model.compile(keras.optimizers.SGD(0.1), "mse", metrics=["mae"], jit_compile=False)
+    x, y = random(4, 1), random(4, 1, seed=1)
+    batches = [(x, y), (y, x), (x[:3], y[:3]), (x, y, y[:, 0]), (tf.constant(x), np.float64(y))]
+    for batch in batches:
+        for call in "train_on_batch", "test_on_batch":
+            assert_close(getattr(ours, call)(*batch), getattr(plain, call)(*batch))
+    assert_close(ours.get_weights(), plain.get_weights())
+
+
+def test_a_callback_can_stop_an_evaluation():
+    class Stop(keras.callbacks.Callback):
+        def on_test_batch_end(self, batch, logs=None):
+            self.model.stop_evaluating = batch == 1
+
+    model = GradAccumModel(scalar())
+    model.compile("sgd", "mae")
+    values = np.arange(8.0)
+    assert model.evaluate(values, values, 2, verbose=0, callbacks=[Stop()]) == 1.5
+    assert model.evaluate(values, values, 2, verbose=0) == 3.5
 
 
 def test_mistakes_are_named(classifier):
