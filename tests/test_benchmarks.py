@@ -229,3 +229,11 @@ def test_readers_reads_along_every_axis(benchmark, monkeypatch):
 def test_decoding_counts_the_decodes(benchmark):
     printed = benchmark("decoding", "--replicas=2", "--steps=2")
     assert len(re.findall(r"on 2: [1-9][\d.]+ decodes an example", printed)) == 2
+
+
+def test_interfaces_gives_ratios_and_counts_loads(benchmark):
+    rows = ["--calls", "evaluate", "Trainer", "--data=PyDataset", "--sizes=small", "--batches=4"]
+    printed = benchmark("interfaces", *rows, "--rounds=1", "--parts", "calls", "loads")
+    assert len(re.findall(r"\| PyDataset \| small (\| \d+\.\d\d ){4}\|", printed)) == 2
+    loads = figures(printed[printed.index("{") :])
+    assert [round(each["loads an example"], 1) for each in loads.values()] == [1] * 3
