@@ -188,7 +188,7 @@ class Evaluator:
         inputs = self._reader.inputs(local, self._reader.prepared(local, carried))
         return self._report(self._reader.outside_step(local, inputs, *parts[0]), *parts[0])
 
-    def _joined(self, inputs: list[tf.Tensor], arrays: list[tf.Tensor], start: tf.Tensor) -> Any:
+    def _joined(self, inputs: Sequence[Any], arrays: Sequence[Any], start: tf.Tensor) -> Any:
         values, layout = self._reader.contribute(inputs, arrays, start), self._format.layout
         return layout.join([values.get(s, np.zeros(s.shape)) for s in layout.segments])
 

@@ -158,7 +158,7 @@ def _are_plain_arrays(x: Any, y: Any, sample_weight: Any) -> bool:
     """Whether Keras's adapter, which takes longer than a small step, would change nothing."""
     if sample_weight is not None and not hasattr(y, "shape"):
         return False
-    parts = tuple(part for part in (x, y, sample_weight) if part is not None)
+    parts: Batch = tuple(part for part in (x, y, sample_weight) if part is not None)
     leaves = optree.tree_leaves(parts, none_is_leaf=True)
     if x is None or not all(isinstance(leaf, np.ndarray | tf.Tensor) for leaf in leaves):
         return False

@@ -140,7 +140,7 @@ class BatchReader(Reader):
     def is_like(self, other: Reader) -> bool:
         return isinstance(other, BatchReader) and other._form == self._form
 
-    def content_digest(self) -> str:
+    def content_digest(self) -> str | None:
         return unordered_digest([optree.tree_leaves(self._batch)])
 
     def rows_in(self, seed: int, batch: int) -> np.ndarray:

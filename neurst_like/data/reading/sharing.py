@@ -130,7 +130,7 @@ def _read_ahead(batches: Iterable[Batch], ahead: int) -> Iterator[Batch]:
         yield from ready
 
 
-def _exchange_length(first: list[Batch], seconds: float, processes: int) -> int:
+def _exchange_length(first: Batch, seconds: float, processes: int) -> int:
     size = processes * sum(leaf.nbytes for leaf in optree.tree_leaves(first))
     fits = min(_EXCHANGE_SECONDS / seconds, _EXCHANGE_BYTES / max(size, 1), _EXCHANGE_BATCHES)
     return max(1, int(fits))
