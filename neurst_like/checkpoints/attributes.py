@@ -34,13 +34,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from neurst_like import private
 from neurst_like.redaction import holds_secret
 
 KEPT = {"kept": None}
 # Keras gives `params` anew, and flips the sign of `min_delta` on first use.
 _NOT_STATE = ("params", "min_delta", "_model")
-# Their attributes describe open files and a terminal.
-STATELESS = (keras.callbacks.CSVLogger, keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard)
+# But for TensorBoard's counts of batches, their attributes describe open files and a terminal.
+_REPORTERS = (keras.callbacks.CSVLogger, keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard)
 _HANDLES = (
     io.IOBase,
     logging.Logger,
@@ -51,7 +52,6 @@ _HANDLES = (
     types.ModuleType,
     tf.data.Dataset,
     keras.utils.PyDataset,
-    *STATELESS,
 )
 _METHODS_OF_HANDLES = ("close", "flush", "write", "writerow", "draw", "submit", "__enter__")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -268,6 +268,8 @@ class Decoder:
 
 
 def fields_of(owner: Any) -> dict[str, Any]:
+    if isinstance(owner, _REPORTERS):
+        return {k: v for k, v in vars(owner).items() if k in private.TENSORBOARD_COUNTERS}
     is_callback = isinstance(owner, keras.callbacks.Callback)
     skipped = (*_NOT_STATE, *getattr(owner, "not_saved", ())) if is_callback else ()
     return {
@@ -300,7 +302,7 @@ def _is_handle(value: Any) -> bool:
     kind = type(value)
     is_ours = kind.__module__.partition(".")[0] == "neurst_like"
     if isinstance(value, keras.callbacks.Callback):
-        return isinstance(value, STATELESS)
+        return isinstance(value, _REPORTERS)
     return (
         is_ours or isinstance(value, _HANDLES) or any(hasattr(kind, m) for m in _METHODS_OF_HANDLES)
     )

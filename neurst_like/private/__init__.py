@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403
 from neurst_like.private.broadcasting import *
+from neurst_like.private.callbacks import *
 from neurst_like.private.calls import *
 from neurst_like.private.compiling import *
 from neurst_like.private.dataset_graphs import *

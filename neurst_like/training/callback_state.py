@@ -8,7 +8,6 @@ import numpy as np
 
 from neurst_like.checkpoints.attributes import (
     KEPT,
-    STATELESS,
     Decoder,
     Encoding,
     NotRestorableError,
@@ -35,7 +34,7 @@ class CallbackState:
     def __init__(
         self, named: Mapping[str, keras.callbacks.Callback], saved_elsewhere: Iterable[Any]
     ) -> None:
-        self._named = {name: c for name, c in named.items() if not isinstance(c, STATELESS)}
+        self._named = named
         self._elsewhere = set(map(id, saved_elsewhere))
         self._known_opaque: set[str] = set()
         self._iterators: list[str] = []
