@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.errors import ConfigError
@@ -62,7 +63,7 @@ class Callbacks:
 
     Args:
         given: What the user passed as `callbacks`.
-        model: What they get as `self.model`.
+        model: What they get as `self.model`: a `WrappedModel`.
         backend: The job.
         verbose: As for Keras's `fit`.
         epochs: The number that training is to reach, or None for an evaluation.
@@ -108,6 +109,10 @@ class Callbacks:
             epochs=epochs or 1,
             steps=steps,
         )
+        for callback in mine:
+            # It draws only a Functional or a Sequential model, and was given the wrapper.
+            if isinstance(callback, keras.callbacks.TensorBoard) and callback.write_graph:
+                private.write_layer_graph(callback, model.model)
         kind = CollectiveKind.EVALUATE if epochs is None else CollectiveKind.FIT
         needs = [_has_batch_hooks(mine, mode) for mode in ("train", "test")]
         self.train_interval, self.test_interval = (
@@ -162,6 +167,17 @@ class Callbacks:
         if self.train_interval or self._verbose:
             wanted = self.train_interval or self._verbose == 1
             self.hooks.on_train_batch_end(batch, logs() if wanted else {})
+
+    def after_failed_step(self, batch: int, logs: Logs) -> bool:
+        """Calls the batch hooks for a step that was not finite, and says whether it did.
+
+        In `fit`, one such as `TerminateOnNaN`'s may answer by ending training, and the script goes
+        on. Under `Trainer` the job fails, since its folder must not pass for a finished run's.
+        """
+        if self._strict or not self.train_interval:
+            return False
+        self.hooks.on_train_batch_end(batch, logs)
+        return True
 
     def end_epoch(self, epoch: int, logs: Logs) -> None:
         if self._strict:

@@ -6,6 +6,7 @@ Every rank runs it, and takes each decision from values that all ranks share.
 import contextlib
 import copy
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -132,7 +133,9 @@ class Loop:
             if error.rows:
                 error.name_examples(*self.feed.locate(error.step - 1, error.rows))
             self._wait_for_saves()  # The first rank to leave would end the job, and any save.
-            raise
+            if not self._is_ended_by_callback(error):
+                raise
+            return Stop.CALLBACK
         self._save()
         self._wait_for_saves()
         if stop is Stop.SIGNAL:
@@ -196,6 +199,18 @@ class Loop:
                 if self.cadence.checkpoint_each_epoch or self._due(self.cadence.checkpoint_steps):
                     self._save()
         return None if feed.finished else stop
+
+    def _is_ended_by_callback(self, error: NotFiniteError) -> bool:
+        """A collective: shows callbacks a NaN loss, and ends the epoch if one then asks to stop."""
+        self.feed.step, self._validation = error.step, None
+        unknown = dict.fromkeys(self.step_cache.learner.logged_names(), math.nan)
+        logs = unknown | self.summaries.epoch_values() | {"loss": math.nan}
+        is_shown = self.callbacks.after_failed_step(self.feed.batch - 1, logs)
+        if not is_shown or self._agreed_stop() is not Stop.CALLBACK:
+            return False
+        self.observer.warn(str(error))
+        self._end_epoch(logs)
+        return True
 
     def _rest_of_epoch(self) -> Stop | None:
         with contextlib.closing(self.feed.rest_of_epoch(self.callbacks.train_interval)) as chunks:
@@ -314,9 +329,9 @@ class Loop:
         self._in_epoch = True
         self.callbacks.hooks.on_epoch_begin(self.feed.epoch)
 
-    def _end_epoch(self) -> None:
+    def _end_epoch(self, replaced: Logs | None = None) -> None:
         self._in_epoch = False
-        self._logs = self.summaries.end_epoch(self.validation())
+        self._logs = self.summaries.end_epoch(self.validation()) | (replaced or {})
         self.callbacks.end_epoch(self.feed.epoch, self._logs)
         self.feed.next_epoch()
 
