@@ -89,7 +89,8 @@ class Learner:
         class_weight: ClassWeight | None = None,
     ) -> None:
         self._start(model, backend, options, jit_compile, class_weight)
-        optimizer = keras.optimizers.get(optimizer)
+        if (optimizer := keras.optimizers.get(optimizer)) is None:
+            raise ConfigError("A task's loss needs an optimizer, and optimizer is None.")
         halves = any(layer.compute_dtype == "float16" for layer in private.all_layers(model))
         if auto_scale_loss and halves and not loss_scale.is_dynamic(optimizer):
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
@@ -138,7 +139,8 @@ class Learner:
 
     @property
     def optimizer(self) -> keras.Optimizer:
-        return next(iter(self.optimizers.values()))
+        """The first, or None for a model that was compiled only to be evaluated."""
+        return next(iter(self.optimizers.values()), None)
 
     @property
     def metrics(self) -> Sequence[keras.Metric]:

@@ -16,7 +16,7 @@ from neurst_like.api.task import Objective
 from neurst_like.checkpoints import identity, layer_state
 from neurst_like.compat.keras_fit.backup import Backup
 from neurst_like.compat.keras_fit.feed import KerasFeed
-from neurst_like.data.reading.epochs import Epochs
+from neurst_like.data.reading.epochs import Epochs, within
 from neurst_like.errors import ConfigError, require_positive
 from neurst_like.step.keras_objective import KerasObjective
 from neurst_like.step.learner import Learner, own_methods
@@ -76,7 +76,11 @@ class GradAccumModel(WrappedModel):
         """
         super().compile()
         is_stock = type(self.model).compile is keras.Model.compile and not own_methods(self.model)
-        if is_stock or isinstance(kwargs.get("loss", [*args, None, None][1]), Objective):
+        # With no optimizer the model can only be evaluated, which its own test_step does.
+        trains = kwargs.get("optimizer", [*args, "rmsprop"][0]) is not None
+        if (is_stock and trains) or isinstance(
+            kwargs.get("loss", [*args, None, None][1]), Objective
+        ):
             self._compile_objective(*args, **kwargs)
             return
         takes = inspect.signature(self.model.compile).parameters
@@ -133,6 +137,9 @@ class GradAccumModel(WrappedModel):
         )
         self._use_learner(learner, steps_per_execution)
         self._objective = loss
+        # `predict` is the inner model's.
+        self.model.run_eagerly, self.model.steps_per_execution = run_eagerly, steps_per_execution
+        self.model.make_predict_function(force=True)
         # A function, since Keras would track the metrics in a dict as this model's own.
         self._compile_arguments = lambda: {"optimizer": learner.optimizer, **terms}
 
@@ -156,7 +163,7 @@ class GradAccumModel(WrappedModel):
         validation_freq: int | Sequence[int] = 1,
     ) -> keras.callbacks.History:
         """Trains as Keras would on each whole batch, from rank 0's weights."""
-        step_cache = self.step_cache
+        step_cache, epochs = self.step_cache, within(epochs, keras.config.max_epochs(), "epochs")
         backup, callbacks = Backup.among(as_list(callbacks))
         validated = validation_freq
         if not isinstance(validated, list | tuple):

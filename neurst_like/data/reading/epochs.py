@@ -3,8 +3,9 @@
 import enum
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import keras
 import numpy as np
@@ -15,6 +16,8 @@ from neurst_like.data.reading.keras_reader import reader_for_fit
 from neurst_like.data.reading.reader import Reader
 from neurst_like.errors import ConfigError, require_positive
 
+Count = TypeVar("Count", int, int | None)
+
 
 class Found(enum.Enum):
     """How the data compares with what the run that is being resumed read."""
@@ -22,6 +25,14 @@ class Found(enum.Enum):
     SAME = enum.auto()
     OTHER_ORDER = enum.auto()  # Or other draws: the data is random, and has no seed.
     OTHER_DATA = enum.auto()
+
+
+def within(count: Count, limit: int | None, name: str) -> Count | int:
+    """Applies a limit for debugging, such as KERAS_MAX_EPOCHS. A `count` of None is all."""
+    if not limit or (count is not None and count <= limit):
+        return count
+    warnings.warn(f"Limiting {name} to {limit}, as keras.config says.", stacklevel=3)
+    return limit
 
 
 class Epochs:
@@ -70,6 +81,7 @@ class Epochs:
     ) -> Self:
         """Takes the arguments of Keras's `fit` or `evaluate`."""
         require_positive(True, steps=steps, batch_size=batch_size)
+        steps = within(steps, keras.config.max_steps_per_epoch(), "steps_per_epoch")
         arguments |= {"batch_size": batch_size, "steps_per_epoch": steps}
         reader = reader_for_fit(model, x, y, sample_weight, **arguments)
         if reader.is_endless and not steps and not reader.follows_seed:
