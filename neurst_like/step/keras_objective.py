@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
 import optree
@@ -32,7 +32,13 @@ class _OutputLosses(keras.Metric):
 
 
 class KerasObjective(Objective):
-    """Takes `loss`, `loss_weights`, `metrics` and `weighted_metrics` as `compile` does."""
+    """Takes `loss`, `loss_weights`, `metrics` and `weighted_metrics` as `compile` does.
+
+    Attributes:
+        loss_tracker: A compiled model's own, if the objective is that model's.
+    """
+
+    loss_tracker: keras.metrics.Mean | None = None
 
     def __init__(
         self, model: keras.Model, loss: Any, loss_weights: Any, metrics: Any, weighted_metrics: Any
@@ -46,6 +52,14 @@ class KerasObjective(Objective):
         if metrics or weighted_metrics:
             self._compiled = [private.compiled_metrics(metrics, weighted_metrics, names)]
         self._output_losses = _OutputLosses()
+
+    @classmethod
+    def of_compiled(cls, model: keras.Model) -> Self:
+        """Uses the model's own loss and metrics, so that `model.metrics` has the results."""
+        objective = cls(model, None, None, None, None)
+        objective.loss_tracker, objective._loss, metrics = private.compiled_parts(model)
+        objective._compiled = [] if metrics is None else [metrics]
+        return objective
 
     def prepare(self, batch: Any, seed: Any, training: bool) -> tuple[Any, Any, _Weighting]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
@@ -63,7 +77,7 @@ class KerasObjective(Objective):
             for metric in self._loss.metrics:
                 update = functools.partial(_weighed, metric.update_state, weight.examples)
                 stack.enter_context(private.overridden(metric, update_state=update))
-            loss = tf.reduce_sum(self._loss(y, prediction, weight.sample_weight))
+            loss = _as_scalar(self._loss(y, prediction, weight.sample_weight))
         if not self._output_losses.metrics:
             self._output_losses.metrics = list(self._loss.metrics)
         return tf.cast(loss, weight.examples.dtype) * weight.examples, weight.examples
@@ -71,10 +85,22 @@ class KerasObjective(Objective):
     def metrics(self) -> Sequence[keras.Metric]:
         return [*self._compiled, self._output_losses]
 
+    def listed_metrics(self) -> list[keras.Metric]:
+        """As a compiled model lists them, with one for each output's loss."""
+        return [*self._compiled, *self._output_losses.metrics]
+
     def update_metrics(
         self, metrics: Sequence[keras.Metric], y: Any, prediction: Any, weight: Any
     ) -> None:
         super().update_metrics(self._compiled, y, prediction, weight.sample_weight)
+
+
+def _as_scalar(loss: tf.Tensor) -> tf.Tensor:
+    """Under `reduction=None`, Keras logs the values' mean, but takes the gradient of their sum."""
+    if loss.shape.rank == 0:
+        return loss
+    constant = tf.stop_gradient(loss)
+    return tf.reduce_mean(constant) + tf.reduce_sum(loss - constant)
 
 
 def _weighed(update: Callable[..., None], examples: tf.Tensor, loss: tf.Tensor, **_: Any) -> None:

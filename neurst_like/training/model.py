@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.checkpoints import layer_state
 from neurst_like.collectives.peers import CollectiveKind
@@ -163,10 +164,4 @@ class WrappedModel(keras.Model):
         return evaluation
 
     def _as_returned(self, logs: Logs, return_dict: bool) -> Any:
-        """Without `return_dict`, Keras lists the loss, then each metric in order, then the rest."""
-        if return_dict:
-            return logs
-        parts = [part for metric in self.metrics for part in getattr(metric, "metrics", [metric])]
-        names = dict.fromkeys(["loss", *(part.name for part in parts), *sorted(logs)])
-        values = [logs[name] for name in names if name in logs]
-        return values[0] if len(values) == 1 else values
+        return logs if return_dict else private.in_order_of_metrics(self, logs)

@@ -43,7 +43,7 @@ def compiled_learner(
         options = dataclasses.replace(options, run_eagerly=True)
     if own_methods(model) or getattr(model, "optimizer", None) is None:
         return Learner.of_compiled(model, backend, options, jit_compile, class_weight)
-    objective = KerasObjective(model, **private.compiled_terms(model))
+    objective = KerasObjective.of_compiled(model)
     return Learner(
         model,
         objective,

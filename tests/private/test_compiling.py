@@ -20,3 +20,12 @@ def test_compiled_terms():
     terms = {"loss": "mse", "loss_weights": [2.0], "metrics": ["mae"], "weighted_metrics": None}
     model.compile("sgd", **terms)
     assert private.compiled_terms(model) == terms
+
+
+def test_compiled_parts_and_in_order_of_metrics():
+    model = keras.Sequential([keras.Input([1]), keras.layers.Identity()])
+    model.compile("sgd", "mse", metrics=["mae"], run_eagerly=True)
+    tracker, loss, metrics = private.compiled_parts(model)
+    assert model.metrics == [tracker, metrics]
+    assert float(loss(keras.ops.zeros([1, 1]), keras.ops.full([1, 1], 3.0))) == 9
+    assert private.in_order_of_metrics(model, {"b": 3, "a": 2, "loss": 1}) == [1, 2, 3]

@@ -50,12 +50,17 @@ class ObjectiveStep(FrontEnd):
         self._objective, self._optimizer = objective, optimizer
         with private.outside_strategy():
             self._own_metrics = list(objective.metrics())
+            # The step sums the loss itself. This only holds the result, as Keras's tracker does.
+            given = objective.loss_tracker if isinstance(objective, KerasObjective) else None
+            self._loss_tracker = given or keras.metrics.Mean("loss")
         self._seed = private_generator()
         self._layer_metrics: list[keras.Metric] = []
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        return [*self._own_metrics, *self._layer_metrics]
+        objective, own = self._objective, self._own_metrics
+        own = objective.listed_metrics() if isinstance(objective, KerasObjective) else own
+        return [self._loss_tracker, *own, *self._layer_metrics]
 
     def logged_names(self, training: bool) -> list[str]:
         return ["loss", *self._metric_results(list(self._metric_starts.values()))]
@@ -96,7 +101,7 @@ class ObjectiveStep(FrontEnd):
         return [w for w in self.model.trainable_weights if id(w) not in self.frozen]
 
     def _all_metrics(self) -> Sequence[keras.Metric]:
-        return self.metrics
+        return [*self._own_metrics, *self._layer_metrics]
 
     def _score(self, capture: Capture, batch: Any, training: bool) -> Score:
         """Calls the model, and updates the metrics."""
@@ -148,14 +153,22 @@ class ObjectiveStep(FrontEnd):
         build_optimizer(self._optimizer, self._trained, self.parameters, self.options)
 
     def _totals(self, training: bool, state: MetricState, *_: Any) -> TotalsFormat:
-        def read(values: Mapping[Segment, np.ndarray]) -> Logs:
+        def mean_loss(values: Mapping[Segment, np.ndarray]) -> float:
             loss = float(values[LOSS] / values[WEIGHT]) if values[WEIGHT] else 0.0
             if not training:
                 trainable = self.model.trainable_weights
                 loss += float(penalties.penalty(trainable, trainable))
-            return {"loss": loss, **self._metric_results(state.paired(values))}
+            return loss
 
-        return TotalsFormat(state.segments, state.across, state.starts, read, state.paired)
+        def read(values: Mapping[Segment, np.ndarray]) -> Logs:
+            return {"loss": mean_loss(values), **self._metric_results(state.paired(values))}
+
+        def metric_values(values: Mapping[Segment, np.ndarray]) -> list[tuple[Any, Any]]:
+            tracker, weight = self._loss_tracker, float(values[WEIGHT])
+            own = [(tracker.total, mean_loss(values) * weight), (tracker.count, weight)]
+            return [*own, *state.paired(values)]
+
+        return TotalsFormat(state.segments, state.across, state.starts, read, metric_values)
 
     def _training_plan(
         self, make: Callable[[Scaling], list[Any]], totals: TotalsFormat
@@ -214,7 +227,7 @@ class ObjectiveStep(FrontEnd):
         """Each metric's value, were its variables to hold those of `mapping`."""
         values: dict[str, Any] = {}
         with private.outside_strategy(), keras.StatelessScope(mapping):
-            for metric in self.metrics:
+            for metric in self._all_metrics():
                 result = metric.result()
                 named = result if isinstance(result, dict) else {metric.name: result}
                 values |= {k: keras.ops.convert_to_numpy(v).tolist() for k, v in named.items()}

@@ -264,8 +264,9 @@ def metric_after_evaluate(strategy):
     with strategy.scope():
         model, total = small_model(), TargetSum()
         model.compile("sgd", "mse", metrics=[total])
-    _, score = model.evaluate(pairs(), verbose=0)
+    loss, score = model.evaluate(pairs(), verbose=0)
     np.testing.assert_allclose(total.result(), score, 1e-6)
+    np.testing.assert_allclose(list(model.get_metrics_result().values()), [loss, score], 1e-5)
     return score
 
 
