@@ -1,5 +1,6 @@
 """The sizes of the benchmarks' cases, and their random data. Imports no TensorFlow."""
 
+import argparse
 import dataclasses
 from pathlib import Path
 
@@ -31,6 +32,7 @@ CASES = {
     "transformer": Case("Transformer", 16, 5),
     "cnn_bn": Case("CNN with batch norm", 128, 2),
     "mlp_dropout": Case("MLP with dropout", 64, 100),
+    "transformer_dropout": Case("Transformer with dropout", 16, 5),
     "lstm": Case("LSTM", 32, 5),
     "pairs": Case("A Transformer that encodes pairs of texts", 128, 1),
     "mlp_18m": Case("MLP of 18 million parameters", 64, 2),
@@ -53,9 +55,24 @@ def bindings(case: str, replicas: int = REPLICAS, steps: int = 10**8) -> list[st
     ]
 
 
+def peer_parser(description: str | None) -> argparse.ArgumentParser:
+    """The flags that every peer's loop takes."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--bfloat16", action="store_true", help="in mixed precision")
+    parser.add_argument("--micro_batches", type=int, default=REPLICAS, help="of a global batch")
+    return parser
+
+
+def batches(case: str) -> np.ndarray:
+    """An epoch: the numbers of the examples of each global batch."""
+    order = np.random.default_rng(0).permutation(EXAMPLES)
+    return order.reshape(-1, REPLICAS * CASES[case].batch_per_replica)
+
+
 def examples(case: str) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
-    if case in ("transformer", "lstm"):
+    if case.startswith(("transformer", "lstm")):
         tokens = rng.integers(0, VOCABULARY, (EXAMPLES, LENGTH), np.int32)
         return tokens, np.roll(tokens, -1, axis=1)
     if case in ("table", "pairs"):

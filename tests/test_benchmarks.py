@@ -115,11 +115,12 @@ def test_whole_batch_measures_a_contrastive_loss(benchmark):
     assert re.search(rf"\d+ MB \| \d+ MB \| {RATIO}", printed)
 
 
-def test_ddp_is_compared_with_ours(benchmark):
-    if not importlib.util.find_spec("torch"):
-        pytest.skip("PyTorch is not installed.")
-    flags = [f"--torch_python={sys.executable}", "--cases=mlp", "--rounds=1"]
-    assert "Geometric mean" in benchmark("ddp", *flags, _VARIANTS={"DDP": []})
+@pytest.mark.parametrize(("package", "peer"), [("torch", "DDP"), ("jax", "JAX, two devices")])
+def test_peers_are_compared_with_ours(benchmark, package, peer):
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"{package} is not installed.")
+    flags = [f"--python={sys.executable}", "--cases=mlp", "--rows=accumulated", "--rounds=1"]
+    assert "Geometric mean" in benchmark("peers", *flags, "--peers", peer)
 
 
 def test_unedited_compares_a_script_with_stock_horovod(benchmark):
