@@ -34,7 +34,9 @@ def _cnn(batch_norm: bool) -> nn.Module:
 
 
 def _transformer(dropout: float = 0.0) -> nn.Module:
-    blocks = [nn.TransformerEncoderLayer(WIDTH, 4, 512, dropout, batch_first=True) for _ in range(4)]
+    blocks = [
+        nn.TransformerEncoderLayer(WIDTH, 4, 512, dropout, batch_first=True) for _ in range(4)
+    ]
     return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *blocks, nn.Linear(WIDTH, VOCABULARY))
 
 

@@ -21,7 +21,7 @@ _NOT_METRICS = (
     "examples_per_second",
     "loss_scale",
     "skipped_steps",
-    "rounded_to_zero",
+    "rounded_to_zero",  # A count that older run folders have.
 )
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 

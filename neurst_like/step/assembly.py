@@ -11,11 +11,12 @@ import tensorflow as tf
 from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch
 from neurst_like.data.batches import rows_of
-from neurst_like.data.cut import Cutting
+from neurst_like.data.cut import Cutting, share
 from neurst_like.data.feed import BatchSpec
 from neurst_like.errors import ConfigError
 from neurst_like.step.core.accumulation import CompiledPhase, Contribution
 from neurst_like.step.core.layout import LOSS, Layout, Segment, in_buckets
+from neurst_like.step.core.order import SumOrder
 from neurst_like.step.core.parameters import Parameters, Reader
 from neurst_like.step.core.phase import TOTAL, Carried, Phase, StepPlan, Values
 from neurst_like.step.core.reducer import Reducer
@@ -26,12 +27,11 @@ from neurst_like.step.local_pass import LocalPass
 from neurst_like.step.options import StepOptions
 from neurst_like.step.reducers import rows
 from neurst_like.step.reducers.base import FloatSum
-from neurst_like.step.reducers.exact import ExactSum
+from neurst_like.step.reducers.exact import exact_sum
 from neurst_like.step.reducers.gathered import Gathered
+from neurst_like.step.sharding.plan import LEAST_SPLIT
 from neurst_like.step.step import Explain, Step
 from neurst_like.step.transforms.pruning import Pruner
-
-_MOST_MICRO_BATCHES = 1 << 12
 
 
 class Assembler:
@@ -63,6 +63,7 @@ class Assembler:
         self._trial = [(arrays, tf.constant(start)) for start in range(0, cutting.rows, size)]
         self._carried: Carried = {TOTAL: tf.constant(size * len(self._trial))}
         self._shares_gradients = not options.compression or options.compression.shares_gradients
+        self._order = SumOrder(backend, self._counts()) if options.exact else None
 
     def step(self, plan: StepPlan, explain: Explain) -> Step:
         hooks, jit_compile = self._hooks(plan.trained), self._jit_compile
@@ -123,6 +124,7 @@ class Assembler:
             overlaps=overlaps,
             compiles_update=fuses and phase.trains and all(r.suits_xla for r in so_far),
             earlier=earlier,
+            order=self._order,
             passes=[
                 CompiledPhase(p.reader, p.function, p.contribution.reducers, (), **common)
                 for p in passes
@@ -130,10 +132,15 @@ class Assembler:
             **common,
         )
 
+    def _counts(self) -> tuple[int, ...] | None:
+        """The micro-batches that each replica has in every step, if that is known."""
+        count, size = self._count, self._backend.size
+        return None if count is None else tuple(len(share(count, size, r)) for r in range(size))
+
     def _each_replica_has(self) -> tuple[int, int | None]:
         """The least and the most micro-batches of a replica's step, where they are known."""
-        if self._count is not None:
-            return self._count // self._backend.size, -(-self._count // self._backend.size)
+        if counts := self._counts():
+            return min(counts), max(counts)
         return int(self._backend.size == 1), None if self._cutting.accumulates else 1
 
     def _compile_pass(self, each: LocalPass) -> bool:
@@ -167,8 +174,9 @@ class Assembler:
         overlaps = self._shares_gradients and parts > 1 and backend.topology.processes > 1
         if not wants_xla:
             return contribution.call, overlaps
-        # Stages cost a little time, and XLA may round them differently from one program.
-        in_stages = overlaps and backend.topology.spans_hosts and not self._options.exact
+        # Stages cost a little time. But XLA may round them differently from one program, so exact
+        # mode has them wherever it runs.
+        in_stages = parts > 1 if self._order else overlaps and backend.topology.spans_hosts
         with tf.device(backend.devices[0]):
             trial = self._arguments(reader)
             chain = staged(contribution.function, trial) if in_stages else None
@@ -185,7 +193,7 @@ class Assembler:
         partial = self._parameters.reducers(gradients, dtype, use_xla)
         taken = {*as_rows, *(segment for reducer in partial for segment in reducer.segments)}
         summed = [s for s in values if s.is_flat and s not in taken]
-        first, *buckets = (self._sum_of(each, use_xla) for each in self._buckets(summed, dtype))
+        first, *buckets = map(self._sum_of, self._buckets(summed, dtype))
         return [
             *(reducer for reducer in partial if not reducer.follows_loss),
             *reversed(buckets),
@@ -197,16 +205,18 @@ class Assembler:
 
     def _buckets(self, segments: Sequence[Segment], dtype: tf.DType) -> list[Layout]:
         options, compression = self._options, self._options.compression
-        # Small early buckets help only across hosts. But compression's result follows the
-        # buckets, so there they must be the same wherever the job runs.
-        grows = bool(compression) or (self._backend.topology.spans_hosts and not options.exact)
+        # Small early buckets help only across hosts. But the result of compression follows the
+        # buckets, as XLA's rounding does, so there they must be the same wherever the job runs.
+        grows = bool(compression) or options.exact or self._backend.topology.spans_hosts
         apart = compression.takes if compression else None
+        if options.exact and sum(s.size for s in segments) * dtype.size > options.bucket_bytes:
+            apart = _is_worth_splitting  # Under shard_optimizer, such buckets are scattered.
         return in_buckets(segments, dtype, options.bucket_bytes, apart, grows)
 
-    def _sum_of(self, bucket: Layout, use_xla: bool) -> Reducer:
+    def _sum_of(self, bucket: Layout) -> Reducer:
         options = self._options
-        if options.exact:
-            return ExactSum(bucket, self._backend, self._count or _MOST_MICRO_BATCHES, use_xla)
+        if self._order:
+            return self._parameters.exact_reducer(exact_sum(bucket, self._order))
         if options.compression and LOSS not in bucket.segments:
             return options.compression.reducer(bucket, self._backend)
         return FloatSum(bucket)
@@ -221,6 +231,10 @@ class Assembler:
         replicas = 1 if self._options.exact else self._backend.size
         per_step = self._count or self._options.update_cycle or replicas
         return rows.is_smaller(segment, per_step * (value.indices.shape[0] or self._ids))
+
+
+def _is_worth_splitting(gradient: Segment) -> bool:
+    return gradient.size >= LEAST_SPLIT
 
 
 def _most_ids(sample: Batch) -> int:

@@ -1,7 +1,5 @@
 """Shows another thread where the compiled loop is, even if that never returns."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import tensorflow as tf
 
@@ -14,15 +12,14 @@ class Position:
     The loop runs one iteration at a time, so when it records a step, the one before is complete.
     """
 
-    def __init__(self, running_state: Sequence[np.ndarray]) -> None:
+    def __init__(self, totals: np.ndarray) -> None:
         with tf.device("CPU:0"):
             self._index = tf.Variable(_UPDATING, False, dtype=tf.int64)
-            self._running_state = [tf.Variable(array, False) for array in running_state]
+            self._totals = tf.Variable(totals, False)
 
-    def record(self, index: tf.Tensor, running_state: Sequence[tf.Tensor]) -> None:
+    def record(self, index: tf.Tensor, totals: tf.Tensor) -> None:
         """In the graph, as step `index` of a block begins."""
-        pairs = zip(self._running_state, running_state, strict=True)
-        with tf.control_dependencies([v.assign(value, read_value=False) for v, value in pairs]):
+        with tf.control_dependencies([self._totals.assign(totals, read_value=False)]):
             self._index.assign(index, read_value=False)
 
     def withdraw(self, verdict: tf.Tensor) -> tf.Tensor:
@@ -37,5 +34,6 @@ class Position:
         index = int(self._index.numpy())
         return None if index == _UPDATING else index
 
-    def running_state(self) -> list[np.ndarray]:
-        return [variable.numpy() for variable in self._running_state]
+    def totals(self) -> np.ndarray:
+        """The running totals of the loss and the metrics, as that step began."""
+        return self._totals.numpy()

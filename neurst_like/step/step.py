@@ -19,7 +19,6 @@ from neurst_like.step.core.train_step import NO_FAULT, StepContext, Verdict, tra
 from neurst_like.step.graphs import xla
 from neurst_like.step.hooks import StepHook
 from neurst_like.step.position import Position
-from neurst_like.step.reducers.exact import ExactSum, Scales
 from neurst_like.step.reducers.gathered import refusing_uneven_lengths
 
 _TIMED_STEPS = 1000
@@ -83,7 +82,6 @@ class Step:
         self._explain = explain
         self._eager = tf.config.functions_run_eagerly()
         reducers = [reducer for phase in phases for reducer in phase.reducers[::-1]]
-        self._scales = Scales([reducer for reducer in reducers if isinstance(reducer, ExactSum)])
         self.hooks = [*hooks, *reducers]
         self.spec = spec
         self.uses_xla = uses_xla
@@ -93,7 +91,7 @@ class Step:
         self.delays: collections.deque[float] = collections.deque(maxlen=_TIMED_STEPS)
         self.position = None
         if parameters.backend.topology.processes > 1 and not self._eager:
-            self.position = Position([self._scales.exponents().numpy(), self.totals.array])
+            self.position = Position(self.totals.array)
         self._loop = self._steps
         if not self._eager:
             self._loop = tf.function(self._steps, autograph=False).get_concrete_function(
@@ -143,24 +141,13 @@ class Step:
         return Outcome(index - begin)
 
     def take_totals(self) -> Totals:
-        """Returns `totals`, and starts it and `rounded_to_zero` again from nothing."""
+        """Returns `totals`, and starts it again from nothing."""
         totals, self.totals = self.totals, self.totals.following()
-        self._scales.reset_counts()
         return totals
 
     def clear_totals(self) -> None:
         """Starts an epoch: as `take_totals`, but even state that is carried starts again."""
-        self.take_totals()
         self.totals = self._plan.totals.empty()
-
-    @property
-    def rounded_to_zero(self) -> np.ndarray:
-        """For each tensor that exact mode sums, the values that were too small for its scale."""
-        return self._scales.rounded_to_zero()
-
-    def rounding_warning(self) -> str | None:
-        """What to tell the user, if exact mode has lost a notable share of some tensor."""
-        return self._scales.warning(self.totals.micro_batches)
 
     def settle(self) -> None:
         """A collective, to call before the weights are used or saved."""
@@ -169,11 +156,9 @@ class Step:
 
     def state(self) -> dict[str, np.ndarray]:
         """A collective: what a checkpoint needs beside the variables."""
-        arrays = {name: array for hook in self.hooks for name, array in hook.state().items()}
-        return {"grid": self._scales.exponents().numpy(), **arrays}
+        return {name: array for hook in self.hooks for name, array in hook.state().items()}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        self._scales.restore(state["grid"])
         for hook in self.hooks:
             hook.restore(state)
 
@@ -210,7 +195,7 @@ class Step:
 
         def one_step(now: _Progress) -> list[_Progress]:
             if self.position:
-                self.position.record(now.index, [self._scales.exponents(), now.report])
+                self.position.record(now.index, now.report)
             for hook in self.hooks:
                 hook.begun()
             micro_batches = MicroBatches(blocks, now.index)

@@ -55,8 +55,6 @@ def test_every_op_of_a_step_has_a_gpu_kernel_or_a_reason_to_be_on_the_host(backe
         faults = step["faults"]
         if case == "sixteen_bits":  # Its words are int32, which TensorFlow keeps in host memory.
             faults = [f for f in faults if f[0] != "bucket in host memory" or "int32" not in f[1]]
-        if backend == "mirrored" and "exact" in case:  # The strategy's own all-reduce splits it.
-            faults = [fault for fault in faults if fault != ("no kernel", "SplitV int64")]
         assert faults == []
         assert "MatMul" in step["in_micro_batch"]
         assert {"AssignVariableOp", "AssignSubVariableOp"} & step["outside"]

@@ -1,5 +1,7 @@
 import dataclasses
+import functools
 import math
+from unittest import mock
 
 import keras
 import numpy as np
@@ -9,25 +11,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from neurst_like import TrainingError
+from neurst_like.api.observer import Observer
+from neurst_like.data.cut import share
 from neurst_like.step.core.layout import Layout, Segment
+from neurst_like.step.core.order import SumOrder, schedule
 from neurst_like.step.core.reducer import Exchange
 from neurst_like.step.evaluator import UnroundedSum
-from neurst_like.step.reducers.exact import ExactSum
+from neurst_like.step.reducers.exact import exact_sum
+from neurst_like.step.sharding.scatter import ExactScatteredSum
 from support import problems
-from support.cases import Records
 from support.groups import groups_of, outcome
 from support.in_memory import InMemory
 
-LAYOUT = Layout((Segment("gradient", "a", (3,), 0), Segment("gradient", "b", (2,), 1)), tf.float32)
-MICRO_BATCHES = st.lists(
-    st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=5, max_size=5),
-    min_size=1,
-    max_size=6,
-)
+LAYOUT = Layout((Segment("gradient", "a", (70,), 0), Segment("gradient", "b", (2,), 1)), tf.float32)
 
 
 @groups_of("exact")
-@pytest.mark.parametrize("problem", ["CONV", "TOKENS"])
+@pytest.mark.parametrize("problem", ["CONV", "TOKENS", "sharded", "fit"])
 def test_weights_and_optimizer_state_are_equal_bit_for_bit(backend, replicas, problem):
     expected = outcome("single", 1, "exact")[0][problem]
     for hashes in outcome(backend, replicas, "exact"):
@@ -43,57 +43,64 @@ def test_another_seed_gives_another_hash_even_from_the_same_start():
     assert problem.train(seed=1).weights_sha256 != problem.train(seed=2).weights_sha256
 
 
-def exact_sum(shares):
-    """Sums each replica's micro-batches as the step does, and again if the scales didn't fit."""
-    backend = InMemory(len(shares))
-    reducer = ExactSum(LAYOUT, backend, 6, use_xla=False)
-    for _ in range(2):
-        partials = [reducer.zero() for _ in shares]
-        for replica, share in enumerate(shares):
-            for values in share:
-                flat = LAYOUT.join([values[:3], values[3:]])
-                partials[replica] = reducer.add(partials[replica], [flat])
-        total = reducer.reduce(partials, Exchange(backend))[0]
-        if reducer.fits(total):
-            return np.concatenate(reducer.values(total))
-        reducer.adapt(total, True)
-    raise AssertionError("The exponents did not settle.")
+def by_halves(terms):
+    middle = (len(terms) + 1) // 2
+    return terms[0] if len(terms) == 1 else by_halves(terms[:middle]) + by_halves(terms[middle:])
 
 
-@settings(max_examples=25)
-@given(MICRO_BATCHES, st.randoms(), st.integers(1, 4))
-def test_the_integer_sum_is_right_in_any_order_and_any_split(micro_batches, random, replicas):
-    expected = exact_sum([micro_batches])
-    shares = [[] for _ in range(replicas)]
-    for values in random.sample(micro_batches, len(micro_batches)):
-        random.choice(shares).append(values)
-    assert exact_sum(shares).tobytes() == expected.tobytes()
-
-    true = np.sum(micro_batches, axis=0, dtype=np.float64)
-    peaks = np.repeat(
-        [np.abs(micro_batches)[:, :3].max(), np.abs(micro_batches)[:, 3:].max()], [3, 2]
-    )
-    representable = np.abs(true) < np.finfo(np.float32).max
-    allowed = peaks * 2.0**-31 + np.abs(true) * 2.0**-23 + 1e-37
-    assert (np.abs(expected - true) <= allowed)[representable].all()
+def summed(terms, counts, known_in_advance):
+    """Each replica's total and flags, if replica `r` has the next `counts[r]` of `terms`."""
+    backend = InMemory(len(counts))
+    order = SumOrder(backend, tuple(counts) if known_in_advance else None)
+    reducer, plan, partials = exact_sum(LAYOUT, order), schedule(tf.constant(counts)), []
+    for replica, own in enumerate(np.split(terms, np.cumsum(counts)[:-1])):
+        partial = reducer.begin(replica, plan) or reducer.zero()
+        for values in own:
+            partial = reducer.add(partial, [LAYOUT.join([values[:70], values[70:]])])
+        partials.append(partial)
+    totals = reducer.reduce(partials, Exchange(backend), tf.constant([0, 1]))
+    return [(np.concatenate(reducer.values(t)), reducer.flags(t).numpy().tolist()) for t in totals]
 
 
-@pytest.mark.parametrize("use_xla", [False, True])
-@pytest.mark.parametrize(
-    "sizes", [(3, 5), (2048, 1024), (1, 9000, 0, 7, 5000, 30), (1024, 4096, 17)], ids=str
-)
-def test_each_tensor_gets_its_own_peak_and_count_wherever_it_lies(sizes, use_xla):
-    segments = (Segment("gradient", "", (size,), index) for index, size in enumerate(sizes))
-    layout, rng = Layout(tuple(segments), tf.float32), np.random.default_rng(0)
-    tensors = [rng.choice(np.float32([0, 1e-30, -0.5]), size) for size in sizes]
-    for index, tensor in enumerate(tensors):
-        tensor[-1:] = -(2.0**index)
-    tensors[1][len(tensors[1]) // 2] = np.nan
-    _, lost, peaks = ExactSum(layout, InMemory(1), 1, use_xla).add(None, [layout.join(tensors)])
-    assert lost.numpy().tolist() == [np.sum(tensor == np.float32(1e-30)) for tensor in tensors]
-    expected = [1023 + index if size else 0 for index, size in enumerate(sizes)]
-    expected[1] = 2047
-    assert peaks.numpy().tolist() == expected
+@settings(max_examples=40)
+@given(st.lists(st.integers(0, 7), min_size=1, max_size=5).filter(any), st.booleans())
+def test_the_sum_follows_one_tree_whoever_holds_the_micro_batches(counts, known_in_advance):
+    rng = np.random.default_rng(sum(counts))
+    terms = np.float32(rng.normal(size=(sum(counts), 72)) * 10 ** rng.uniform(-3, 3, 72))
+    for total, flags in summed(terms, counts, known_in_advance):
+        assert total.tobytes() == by_halves(terms).tobytes()
+        assert flags == [0, len(counts)]
+
+
+@pytest.mark.parametrize("counts", [[2], [1, 1], [0, 2, 0]], ids=str)
+def test_zeros_lose_their_sign_and_subnormal_numbers_are_flushed(counts):
+    terms = np.float32([[-0.0] * 70 + [1.5e-38, -1.5e-38], [-0.0] * 70 + [-1.4e-38, 1.4e-38]])
+    assert summed(terms, counts, True)[0][0].tobytes() == bytes(72 * 4)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 8, 33])
+def test_two_replicas_need_only_the_engines_sum(count):
+    counts = [len(share(count, 2, replica)) for replica in range(2)]
+    assert schedule(tf.constant(counts)).subtrees.numpy().tolist() == [1, int(count > 1)]
+
+
+def test_a_step_with_no_micro_batch_sums_to_zero():
+    for total, _ in summed(np.zeros((0, 72), np.float32), [0, 0, 0], False):
+        assert not total.any()
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_sharding_scatters_large_gradients_and_changes_no_bit(jit_compile):
+    def train(replicas, **settings):
+        trainer = problems.BUCKETS.trainer(jit_compile=jit_compile, **settings)
+        return trainer.train(None, InMemory(replicas), _observer=Observer()).weights_sha256
+
+    expected, scatter = train(1), ExactScatteredSum.reduce
+    for replicas in (2, 3):
+        with mock.patch.object(ExactScatteredSum, "reduce", autospec=True) as spy:
+            spy.side_effect = scatter
+            assert train(replicas, shard_optimizer=True) == expected
+        assert spy.call_count == 2
 
 
 @given(st.lists(st.floats(-1e300, 1e300), min_size=1, max_size=8), st.randoms())
@@ -132,14 +139,13 @@ def test_tiny_and_huge_gradients_train_as_in_float_mode(jit_compile):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4)
 
 
-def test_values_that_the_grid_cannot_hold_are_counted_and_warned_of():
+def test_a_gradient_far_below_its_tensors_largest_is_kept():
     x = problems.random(12, 2) * np.array([1, 1e-20], np.float32)
-    model = lambda: keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="wide")])  # noqa: E731
-    records = Records()
-    problem = problems.Problem(model, (x, x[:, :1]), settings={"exact": True, "update_cycle": 2})
-    problem.trainer().train(_observer=records)
-    assert records.lines[0]["rounded_to_zero"] == 3 * 2
-    assert "50% of the values in the gradient of" in records.warnings[0]
+    dense = functools.partial(keras.layers.Dense, 1, kernel_initializer="zeros")
+    problem = problems.Problem(lambda: keras.Sequential([dense()]), (x, x[:, :1]))
+    kernel = problem.train(exact=True, update_cycle=2).model.get_weights()[0]
+    assert kernel.all()
+    np.testing.assert_allclose(kernel, problem.reference()[0].get_weights()[0], rtol=1e-4)
 
 
 def test_exact_mode_needs_a_micro_batch_size():

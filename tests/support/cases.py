@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from neurst_like import SupervisedTask, Trainer, TrainingError
+from neurst_like import GradAccumModel, SupervisedTask, Trainer, TrainingError
 from neurst_like.api.observer import Observer
 from neurst_like.data import feed
 from support import problems
@@ -83,6 +83,17 @@ def exact(backend, folder):
         result = getattr(problems, name).train(callbacks=[spy])
         state = b"".join(variable.numpy().tobytes() for variable in spy.optimizer.variables)
         hashes[name] = [result.weights_sha256, hashlib.sha256(state).hexdigest()]
+    hashes["sharded"] = problems.BUCKETS.train(shard_optimizer=backend.size > 1).weights_sha256
+    # `fit` ends on a short batch, so it learns only in each step who has how many micro-batches.
+    keras.utils.set_random_seed(0)
+    with backend.scope():
+        model = problems.BUCKETS.model_fn()
+        model.compile("adam", "mse", jit_compile=False)
+    fitted = GradAccumModel(model, backend, **problems.BUCKETS.settings)
+    fitted.fit(*problems.BUCKETS.data, batch_size=15, shuffle=False, verbose=0)
+    hashes["fit"] = hashlib.sha256(
+        b"".join(map(np.ndarray.tobytes, model.get_weights()))
+    ).hexdigest()
     return hashes
 
 

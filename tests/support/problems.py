@@ -177,6 +177,14 @@ WEIGHTLESS = Problem(
     mlp, (random(8, 3), random(8, 1), np.eye(8, dtype=np.float32)[0]), batch=4, steps=4
 )
 CONV = Problem(_conv, (random(23, 6, 6, 1), integers(3, 23)), _adamw, _SPARSE, 10, 6, _UNEVEN)
+# Its two large kernels each fill a bucket, and seven micro-batches make an uneven tree.
+BUCKETS = Problem(
+    lambda: keras.Sequential([keras.Input((130,)), *map(keras.layers.Dense, (131, 129, 1))]),
+    (random(33, 130), random(33, 1)),
+    keras.optimizers.Adam,
+    batch=14,
+    settings={"exact": True, "micro_batch_size": 2, "bucket_megabytes": 0.05},
+)
 TOKENS = Problem(
     _tokens, (integers(7, 23, 4), integers(7, 23, 4, seed=1)), _adamw, _SPARSE, 10, 6, _UNEVEN
 )

@@ -69,14 +69,14 @@ def test_comparisons_thin_out_and_a_callbacks_change_is_noticed():
 
 
 def test_a_position_is_shown_until_the_update_begins():
-    position, seen = Position([np.zeros(1, np.float32)]), []
+    position, seen = Position(np.zeros(1, np.float32)), []
 
     def look(_):
-        seen.append((position.index(), *position.running_state()[0]))
+        seen.append((position.index(), *position.totals()))
 
     @tf.function
     def step():
-        position.record(tf.constant(4, tf.int64), [tf.ones(1)])
+        position.record(tf.constant(4, tf.int64), tf.ones(1))
 
     look(None)
     step()

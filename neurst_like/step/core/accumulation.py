@@ -10,6 +10,7 @@ from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.data.feed import Block
 from neurst_like.step.core.layout import COUNT, LOSS, WEIGHT, Segment, count_of
+from neurst_like.step.core.order import SumOrder
 from neurst_like.step.core.parameters import Reader
 from neurst_like.step.core.phase import Finish, MicroBatches, Values
 from neurst_like.step.core.reducer import BucketSum, Partial, Reducer
@@ -68,6 +69,7 @@ class CompiledPhase:
         compiles_update: Whether XLA compiles the finishes, together with the optimizer.
         earlier: The step's phases before this one.
         passes: Those of the phase's meetings.
+        order: In exact mode, that in which micro-batches are added.
     """
 
     reader: Reader
@@ -80,6 +82,7 @@ class CompiledPhase:
     compiles_update: bool = False
     earlier: Sequence["CompiledPhase"] = ()
     passes: Sequence["CompiledPhase"] = ()
+    order: SumOrder | None = None
 
     @property
     def trains(self) -> bool:
@@ -101,16 +104,18 @@ def accumulate(
     phase: CompiledPhase, inputs: Sequence[Any], micro_batches: MicroBatches
 ) -> list[list[Partial]]:
     """For each replica in this process, each reducer's sum over its micro-batches."""
-    return on_each(
-        phase.backend,
-        lambda _, own, block: _on_one_replica(phase, own, block, micro_batches.step),
-        inputs,
-        micro_batches.blocks,
-    )
+    schedule = phase.order.of_step(micro_batches) if phase.order else None
+
+    def add_up(_: int, replica: int, own: Any, block: Block) -> list[Partial]:
+        begun = [reducer.begin(replica, schedule) for reducer in phase.reducers]
+        return _on_one_replica(phase, begun, own, block, micro_batches.step)
+
+    backend = phase.backend
+    return on_each(backend, add_up, backend.local_replicas, inputs, micro_batches.blocks)
 
 
 def _on_one_replica(
-    phase: CompiledPhase, inputs: Any, block: Block, step: tf.Tensor
+    phase: CompiledPhase, begun: list[Partial | None], inputs: Any, block: Block, step: tf.Tensor
 ) -> list[Partial]:
     """Runs one micro-batch at a time, so that only one's activations are ever in memory."""
     reducers = phase.reducers
@@ -120,14 +125,16 @@ def _on_one_replica(
         parts = phase.contribute(phase.reader.for_micro_batch(inputs, arrays, start), arrays, start)
         return [r.add(old, new) for r, old, new in zip(reducers, sums, parts, strict=True)]
 
+    def nothing() -> list[Partial]:
+        return [own or reducer.zero() for own, reducer in zip(begun, reducers, strict=True)]
+
     least, most = phase.each_replica_has
     if least == most == 1:
-        return plus([None] * len(reducers), step)
+        return plus(begun, step)
     first, end = tf.gather(block.bounds, step), tf.gather(block.bounds, step + 1)
     if most == 1:
-        none = [None] * len(reducers)
-        return tf.cond(first < end, lambda: plus(none, first), lambda: [r.zero() for r in reducers])
-    zeros = [reducer.zero() for reducer in reducers]
+        return tf.cond(first < end, lambda: plus(begun, first), nothing)
+    zeros = nothing()
     shapes = [
         tuple(tf.TensorShape([None, *t.shape[1:]]) if r.takes_rows else t.shape for t in zero)
         for r, zero in zip(reducers, zeros, strict=True)

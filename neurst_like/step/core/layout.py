@@ -13,10 +13,9 @@ import tensorflow as tf
 from neurst_like.step.core.merge import Merge
 
 ALIGNMENT = 16
-"""Segments start at multiples of this, so slices are aligned and each row has one owner."""
+"""Segments start at multiples of this, so that slices are aligned."""
 
 _GROWTH = 0.4
-_BLOCK_ROWS = 64
 
 Kind = Literal["loss", "weight", "count", "meeting", "gradient", "state", "metric"]
 
@@ -91,8 +90,7 @@ LOSS = Segment("loss", "the loss")
 WEIGHT = Segment("weight", "the loss's weight")
 COUNT = Segment("count", "the count of micro-batches and examples", (2,))
 
-# Exact mode scales a tensor by its largest value. In these units the examples are never that
-# value, so the scale of COUNT, which checkpoints hold, doesn't follow the size of a micro-batch.
+# The unit in which `COUNT` has the examples. Checkpoints hold such counts, so it can't change.
 EXAMPLE = 2.0**-24
 
 
@@ -120,35 +118,6 @@ class Layout:
     @property
     def size(self) -> int:
         return self.starts[-1]
-
-    @property
-    def row_owners(self) -> tf.Tensor:
-        """For each row of `ALIGNMENT` values, the segment that it belongs to."""
-        # `tf.repeat` would make a mask of segments by rows, which a GPU leaves to the host.
-        runs = [tf.fill([s.rows], np.int64(index)) for index, s in enumerate(self.segments)]
-        return tf.concat(runs, 0)
-
-    def in_blocks(self, flat: tf.Tensor) -> list[tuple[tf.Tensor, np.ndarray]]:
-        """Matrices whose rows hold each value of `flat` once, and the segment of each row.
-
-        Long rows are quicker to reduce, so the first has blocks of many rows of `ALIGNMENT`. A
-        block that spans segments has the owner -1, which segment ops skip, and its short rows come
-        again in the second. The number of ops doesn't grow with that of the segments.
-        """
-        rows, starts = tf.reshape(flat, [-1, ALIGNMENT]), np.array(self.starts) // ALIGNMENT
-
-        def owners(indices: np.ndarray) -> np.ndarray:
-            return np.searchsorted(starts, indices, "right") - 1
-
-        firsts = np.arange(starts[-1] // _BLOCK_ROWS) * _BLOCK_ROWS
-        is_whole = owners(firsts) == owners(firsts + _BLOCK_ROWS - 1)
-        if is_whole.sum() <= firsts.size / 2:
-            return [(rows, owners(np.arange(starts[-1])))]
-        end = firsts.size * _BLOCK_ROWS
-        mixed = firsts[~is_whole, np.newaxis] + np.arange(_BLOCK_ROWS)
-        others = np.append(mixed, np.arange(end, starts[-1]))
-        blocks = tf.reshape(rows[:end], [firsts.size, -1]), np.where(is_whole, owners(firsts), -1)
-        return [blocks, (tf.gather(rows, others), owners(others))] if others.size else [blocks]
 
     def join(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
         pieces = []
@@ -193,7 +162,7 @@ def in_buckets(
 
     Args:
         most_bytes: The size at which a bucket is full.
-        apart: Picks the gradients that are compressed, and so can't share the first bucket. The
+        apart: Picks the gradients that can't share the first bucket, such as compressed ones. The
             others then all go into that one.
         grows: Whether the earliest buckets are a quarter of `most_bytes`, and later ones larger.
             The network then starts early, and still has work while the next bucket is being made.

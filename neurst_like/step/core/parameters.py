@@ -91,6 +91,10 @@ class Parameters:
         """For those of `gradients` that are to arrive as a `PartialGradient`."""
         return []
 
+    def exact_reducer(self, bucket: Reducer) -> Reducer:
+        """In exact mode: `bucket`, or one with the same bits that gives `PartialGradient`s."""
+        return bucket
+
     def hooks(self) -> list[StepHook]:
         return []
 

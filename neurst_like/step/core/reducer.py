@@ -8,7 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from neurst_like.api.backend import Backend
+from neurst_like.collectives import ops
+from neurst_like.collectives.transport import from_bytes, to_bytes
 from neurst_like.step.core.layout import Layout, Segment
+from neurst_like.step.core.order import Schedule
 from neurst_like.step.core.phase import Values
 from neurst_like.step.core.replicas import on_each
 from neurst_like.step.hooks import StepHook
@@ -43,6 +46,35 @@ class Exchange:
     def gather(self, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         return tensors if self.backend.size == 1 else self.backend.gather_each(tensors)
 
+    def stack(self, vectors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        """Gives each a matrix of all replicas' vectors, which have one static length."""
+        if self.backend.topology.processes == 1:
+            return self.each(lambda _: tf.stack(vectors))
+        size = self.backend.size
+        rows = ops.all_gather(self.backend.transport, vectors[0][None], tf.ones([size], tf.int64))
+        return [tf.ensure_shape(rows, [size, None])]
+
+    def reduce_scatter(self, vectors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        """Gives each its share of the sum of vectors whose length the replicas divide."""
+        size = self.backend.size
+        if self.backend.topology.processes > 1:
+            share = self.backend.transport.reduce_scatter(vectors[0])
+            return [tf.ensure_shape(share, [vectors[0].shape[0] // size])]
+        dealt = self.each(lambda _, vector: tf.split(vector, size), vectors)
+        return self.each(lambda local: tf.add_n([shares[local] for shares in dealt]))
+
+    def deal(self, tensors: Sequence[tf.Tensor], counts: tf.Tensor) -> Sequence[tf.Tensor]:
+        """An all-to-all: replica `r` has `counts[r]` rows for each, as [replicas, rows, width].
+
+        Gives each the rows that were for it, in order of their senders.
+        """
+        if self.backend.topology.processes == 1:
+            return self.each(lambda local: tf.concat([tensor[local] for tensor in tensors], 0))
+        (own,), size = tensors, self.backend.size
+        lengths = tf.cast(counts, tf.int64)[:, None] * ([own.shape[2] * own.dtype.size] * size)
+        data = self.backend.transport.all_to_all(to_bytes(own), lengths)
+        return [tf.reshape(from_bytes(data, own.dtype), [-1, own.shape[2]])]
+
 
 class Reducer(StepHook, abc.ABC):
     """Adds up some segments. The step calls the methods in the order in which they stand here.
@@ -67,6 +99,10 @@ class Reducer(StepHook, abc.ABC):
     def pack(self, values: Values) -> list[Any]:
         """In a micro-batch's compiled function: parts, each of which may leave once it is made."""
 
+    def begin(self, replica: int, schedule: Schedule | None) -> Partial | None:
+        """What a replica's first micro-batch is added to, if the sum must know the step's order."""
+        return None
+
     @abc.abstractmethod
     def zero(self) -> Partial:
         """The sum of no micro-batches."""
@@ -89,18 +125,6 @@ class Reducer(StepHook, abc.ABC):
 
     def commit(self, local: int, total: Total) -> None:
         """Updates one local replica's state, now that the step has been applied."""
-
-
-class AdaptiveReducer(Reducer):
-    """One whose total is of use only if its state suited the values. If not, they come again."""
-
-    @abc.abstractmethod
-    def fits(self, total: Total) -> tf.Tensor:
-        """Whether `total` can be used."""
-
-    @abc.abstractmethod
-    def adapt(self, total: Total, wanted: tf.Tensor | bool) -> None:
-        """If `wanted`, changes its state so that the same values will fit."""
 
 
 class BucketSum(Reducer):

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from neurst_like.step.core.accumulation import CompiledPhase
 from neurst_like.step.core.layout import COUNT, WEIGHT, Segment
 from neurst_like.step.core.merge import Merge
 from neurst_like.step.core.phase import PartialGradient, Values
-from neurst_like.step.core.reducer import AdaptiveReducer, Exchange, Partial, Total, all_finite
+from neurst_like.step.core.reducer import Exchange, Partial, Total, all_finite
 
 
 class Reduced(NamedTuple):
@@ -22,13 +22,11 @@ class Reduced(NamedTuple):
     Attributes:
         totals: For each reducer, each local replica's total.
         flags: For each stop flag, whether any replica raised it.
-        fits: Whether the total of every `AdaptiveReducer` can be used.
         seconds: From this process's having its own sums to its having everyone's.
     """
 
     totals: list[list[Total]]
     flags: list[tf.Tensor]
-    fits: tf.Tensor
     is_finite: tf.Tensor
     seconds: tf.Tensor
 
@@ -54,34 +52,12 @@ def all_reduce(
         totals[reducer] = list(
             head.reduce(own, exchange, flags) if reducer is head else reducer.reduce(own, exchange)
         )
-    adaptive = [r.fits(totals[r][0]) for r in totals if isinstance(r, AdaptiveReducer)]
     return Reduced(
         totals=list(totals.values()),
         flags=[] if flags is None else tf.unstack(head.flags(totals[head][0]) > 0, flags.shape[0]),
-        fits=tf.reduce_all(adaptive) if adaptive else tf.constant(True),
         is_finite=tf.reduce_all([reducer.is_finite(each[0]) for reducer, each in totals.items()]),
         seconds=_time_of(list(totals.values())) - ready,
     )
-
-
-def repeated_if_needed(phase: CompiledPhase, summed: Callable[[], Reduced]) -> Reduced:
-    """`summed()`. Once weights have changed, the step can't start again, so this phase does."""
-    first = summed()
-    adapts = any(isinstance(reducer, AdaptiveReducer) for reducer in phase.reducers)
-    if not (adapts and any(each.trains for each in phase.earlier)):
-        return first
-
-    def again() -> Reduced:
-        adapt(phase, first, True)
-        return summed()
-
-    return tf.cond(first.fits, lambda: first, again)
-
-
-def adapt(phase: CompiledPhase, reduced: Reduced, wanted: tf.Tensor | bool) -> None:
-    for reducer, totals in zip(phase.reducers, reduced.totals, strict=True):
-        if isinstance(reducer, AdaptiveReducer):
-            reducer.adapt(totals[0], wanted)
 
 
 def is_empty(phase: CompiledPhase, reduced: Reduced) -> tf.Tensor:

@@ -18,3 +18,10 @@ def on_each(backend: Backend, function: Callable[..., Any], *arguments: Sequence
         with tf.device(device):
             results.append(function(local, *(argument[local] for argument in arguments)))
     return results
+
+
+def from_all(backend: Backend, numbers: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Takes a few int64 from each local replica, and gives a row for each replica of the job."""
+    if backend.topology.processes == 1:
+        return tf.stack(numbers)
+    return backend.transport.gather_counts(numbers[0])

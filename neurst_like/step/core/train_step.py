@@ -23,10 +23,9 @@ class Verdict(enum.IntEnum):
     """What becomes of a step. Every replica reads the same from the reduced values."""
 
     APPLY = 0
-    REPEAT = 1  # An `AdaptiveReducer` has adapted to the values, and wants them again.
-    NOT_FINITE = 2
-    NO_DATA = 3
-    STOP = 4  # Plus the index of the first stop flag that some replica raised.
+    NOT_FINITE = 1
+    NO_DATA = 2
+    STOP = 3  # Plus the index of the first stop flag that some replica raised.
 
 
 class StepResult(NamedTuple):
@@ -70,13 +69,9 @@ def train_step(
     """
     phase, *later = phases
     carried = meetings.hold(phase, context.micro_batches, carried)  # 1. Find what needs the batch.
-
-    def summed() -> Reduced:
-        inputs = phase.reader.read(context.micro_batches, carried)  # 2. Read the weights.
-        sums = accumulate(phase, inputs, context.micro_batches)  # 3. Add up the micro-batches.
-        return reduction.all_reduce(phase, sums, stop_flags)  # 4. Add up the replicas.
-
-    reduced = reduction.repeated_if_needed(phase, summed)
+    inputs = phase.reader.read(context.micro_batches, carried)  # 2. Read the weights.
+    sums = accumulate(phase, inputs, context.micro_batches)  # 3. Add up the micro-batches.
+    reduced = reduction.all_reduce(phase, sums, stop_flags)  # 4. Add up the replicas.
     verdict = _verdict(phase, reduced)  # 5. Decide.
     verdict = context.before_update(verdict) if phase.trains else verdict
 
@@ -98,30 +93,25 @@ def train_step(
         return result._replace(seconds=result.seconds + reduced.seconds)
 
     def leave() -> StepResult:
-        fault = _look_into(phase, reduced, verdict)
-        return StepResult(verdict, carried[0][REPORT], reduced.seconds, fault)
+        return StepResult(verdict, carried[0][REPORT], reduced.seconds, _fault(phase, reduced))
 
     return tf.cond(verdict == Verdict.APPLY, update, leave)
 
 
 def _verdict(phase: CompiledPhase, reduced: Reduced) -> tf.Tensor:
-    """Decides what to do with the step, by priority: stop, not finite, repeat, no data, apply."""
+    """Decides what to do with the step, by priority: stop, not finite, no data, apply."""
     cases = {Verdict.STOP + index: raised for index, raised in enumerate(reduced.flags)}
     cases[Verdict.NOT_FINITE] = ~reduced.is_finite
-    cases[Verdict.REPEAT] = ~reduced.fits
     cases[Verdict.NO_DATA] = reduction.is_empty(phase, reduced)
     cases[Verdict.APPLY] = True
     first = tf.argmax(tf.cast(tf.stack(list(cases.values())), tf.float32))
     return tf.gather(np.array(list(cases), np.int64), first)
 
 
-def _look_into(phase: CompiledPhase, reduced: Reduced, verdict: tf.Tensor) -> tf.Tensor:
-    """For a step that is not applied: lets reducers adapt if they asked to, and finds any fault."""
-
+def _fault(phase: CompiledPhase, reduced: Reduced) -> tf.Tensor:
     # Not inlined, since every step pays a little for each op of a branch that it doesn't take.
     @tf.function(autograph=False, experimental_attributes={"_noinline": True})
     def look() -> tf.Tensor:
-        reduction.adapt(phase, reduced, verdict == Verdict.REPEAT)
         return reduction.first_fault(phase, reduced, NO_FAULT)
 
     return look()

@@ -1,198 +1,182 @@
-"""Exact mode: micro-batches are added as integers, whose sum has no order."""
+"""Exact mode's sums: floats, added in the fixed order of `step.core.order`.
 
-from collections.abc import Sequence
+An engine adds in an order of its own. But two terms have only one sum, and zeros change nothing,
+so the engine's sum will do while at most two replicas have a term. With more, each replica is sent
+a share of every term, adds those in order, and sends its share of the total to all.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from neurst_like.api.backend import Backend
+from neurst_like.collectives.transport import padded
 from neurst_like.step.core.layout import ALIGNMENT, Layout
-from neurst_like.step.core.reducer import AdaptiveReducer, BucketSum, Exchange, Partial
-from neurst_like.step.graphs import xla
-from neurst_like.step.hooks import per_device
+from neurst_like.step.core.order import Schedule, SumOrder
+from neurst_like.step.core.phase import Values
+from neurst_like.step.core.reducer import Exchange, Partial, Total
+from neurst_like.step.reducers.base import FloatSum
 
-_BIAS = 1023
-_NOT_FINITE = 2047
-_MARGIN_BITS = 12
-_NOTABLE_SHARE = 0.01
-_NAN = np.float64("nan")
+Arrange = Callable[[tf.Tensor], tf.Tensor]
+"""Lays a bucket out as equal shares, one for each replica."""
 
 
-class _Total(NamedTuple):
-    """What a summed buffer holds. The last two have an entry for each segment."""
-
-    floats: tf.Tensor
-    flags: tf.Tensor
-    is_finite: tf.Tensor
-    fits: tf.Tensor
-    next_exponents: tf.Tensor
-    rounded_to_zero: tf.Tensor
+def exact_sum(layout: Layout, order: SumOrder) -> "ExactSum":
+    return ExactSum(layout) if order.is_plain else TreeSum(layout, order)
 
 
-class ExactSum(BucketSum, AdaptiveReducer):
-    """Adds int64, on a fixed-point scale of its own for each segment.
+class ExactSum(FloatSum):
+    """For an order that the plain sum keeps."""
 
-    A segment's *peak* is the binary exponent of its largest value in any micro-batch. The last
-    step's peaks set this step's scales, and the buffer also carries this step's peaks. If one has
-    moved by more than `_MARGIN_BITS`, the integers may have overflowed or be too coarse, so the sum
-    is thrown away and made again on the new peaks. Peaks don't depend on which replica held which
-    micro-batch, so neither does any of this.
+    def pack(self, values: Values) -> list[Any]:
+        # On a CPU, TensorFlow's kernels and XLA's have flushed their results already.
+        parts = super().pack(values)
+        return list(map(flushed, parts)) if tf.config.get_visible_devices("GPU") else parts
 
-    Exponents are biased as in float64: 0 means all zero, and 2047 a NaN or an infinity.
+    def values(self, total: Total) -> list[tf.Tensor]:
+        return list(map(flushed, super().values(total)))
 
-    Attributes:
-        exponents: Each segment's peak at the last step.
-        rounded_to_zero: For each segment, how many values were too small for its scale.
-    """
+    def shares(
+        self, partials: Sequence[Partial], exchange: Exchange, arrange: Arrange
+    ) -> Sequence[tf.Tensor]:
+        """A reduce-scatter in the place of `reduce`: each local replica's share of the total."""
+        return exchange.reduce_scatter(exchange.each(lambda _, own: arrange(own[0]), partials))
 
-    def __init__(
-        self, layout: Layout, backend: Backend, most_micro_batches: int, use_xla: bool
-    ) -> None:
+
+class _Stack(NamedTuple):
+    """A replica's sums of subtrees so far, as a tensor list, and the micro-batch that is next."""
+
+    sums: tf.Tensor
+    leaf: tf.Tensor
+    additions: tf.Tensor
+    subtrees: tf.Tensor
+    last_additions: tf.Tensor
+
+
+class TreeSum(ExactSum):
+    """For any order. Its partial sums are `_Stack`s, about log2(micro-batches) buffers deep."""
+
+    def __init__(self, layout: Layout, order: SumOrder) -> None:
         super().__init__(layout)
-        self._replicas = backend.size
-        self._count = len(layout.segments)
-        # A value under 2 ** (peak + 1), times the count of micro-batches, must stay in 63 bits.
-        self._peak_bit = 61 - (most_micro_batches - 1).bit_length() - _MARGIN_BITS
-        self._encode = xla.compiled(self._to_integers, True) if use_xla else self._to_integers
-        self._unpack = xla.compiled(self._from_integers, True) if use_xla else self._from_integers
-        (self.exponents,) = per_device(backend.devices[:1], np.full(self._count, _BIAS, np.int64))
-        (self.rounded_to_zero,) = per_device(backend.devices[:1], np.zeros(self._count, np.int64))
+        self._order = order
 
-    def zero(self) -> Partial:
-        return tuple(tf.zeros([n], tf.int64) for n in (self.layout.size, self._count, self._count))
+    def begin(self, replica: int, schedule: Schedule | None) -> Partial:
+        assert schedule
+        places = schedule.firsts[replica], *schedule[:3]
+        return (_empty(self.layout.size, self.layout.dtype), *map(tf.convert_to_tensor, places))
 
     def add(self, partial: Partial | None, parts: list[Any]) -> Partial:
-        """A sum is the integers, the counts of values that became zero, and the peaks."""
-        integers, lost, peaks = self._encode(parts[0], self.exponents.value())
-        if partial is None:
-            return integers, lost, peaks
-        return partial[0] + integers, partial[1] + lost, tf.maximum(partial[2], peaks)
+        stack = _Stack(*partial or ())
+        sums = _pushed(stack.sums, parts[0], tf.gather(stack.additions, stack.leaf))
+        return (sums, stack.leaf + 1, *stack[2:])
 
     def reduce(
         self, partials: Sequence[Partial], exchange: Exchange, flags: tf.Tensor | None = None
-    ) -> Sequence[_Total]:
-        def buffer(local: int, partial: Partial) -> tf.Tensor:
-            # BytePS has no maximum, so each replica's peaks travel in a slot of their own.
-            replica = exchange.backend.local_replicas[local]
-            others = (replica, self._replicas - 1 - replica)
-            before, after = (tf.zeros([slots * self._count], tf.int64) for slots in others)
-            last = [] if flags is None else [tf.cast(flags, tf.int64)]
-            return tf.concat([partial[0], partial[1], before, partial[2], after, *last], 0)
+    ) -> Sequence[Total]:
+        size, replicas = self.layout.size, exchange.backend.size
+        share = -(-size // (replicas * ALIGNMENT)) * ALIGNMENT
+        extra = [] if flags is None else [tf.cast(flags, self.layout.dtype)]
 
-        sums, exponents = exchange.sum(exchange.each(buffer, partials)), self.exponents.value()
-        return exchange.each(lambda _, total: self._unpack(total, exponents), sums)
+        def joined(_: int, rows: tf.Tensor) -> tf.Tensor:
+            flat = tf.reshape(rows[:, :share], [-1])[:size]
+            return tf.concat([flat, tf.reduce_sum(rows[:, share:], 0)], 0) if extra else flat
 
-    def is_finite(self, total: _Total) -> tf.Tensor:
-        return total.is_finite
+        def by_shares() -> Sequence[Total]:
+            shares = self._in_order(partials, exchange, lambda flat: padded(flat, share * replicas))
+            shares = exchange.each(lambda _, own: tf.concat([own, *extra], 0), shares)
+            return exchange.each(joined, exchange.stack(shares))
 
-    def decode(self, total: _Total) -> tf.Tensor:
-        return total.floats
+        def by_engine() -> Sequence[Total]:
+            return FloatSum.reduce(self, exchange.each(self._only_sum, partials), exchange, flags)
 
-    def flags(self, total: _Total) -> tf.Tensor:
-        return total.flags
+        return self._either(partials, by_engine, by_shares)
 
-    def fits(self, total: _Total) -> tf.Tensor:
-        return total.fits
+    def shares(
+        self, partials: Sequence[Partial], exchange: Exchange, arrange: Arrange
+    ) -> Sequence[tf.Tensor]:
+        def by_engine() -> Sequence[tf.Tensor]:
+            return ExactSum.shares(self, exchange.each(self._only_sum, partials), exchange, arrange)
 
-    def adapt(self, total: _Total, wanted: tf.Tensor | bool) -> None:
-        exponents = tf.where(wanted, total.next_exponents, self.exponents)
-        self.exponents.assign(exponents, read_value=False)
-
-    def commit(self, local: int, total: _Total) -> None:
-        if local == 0:
-            self.exponents.assign(total.next_exponents, read_value=False)
-            self.rounded_to_zero.assign_add(total.rounded_to_zero, read_value=False)
-
-    def _to_integers(self, flat: tf.Tensor, exponents: tf.Tensor) -> Partial:
-        scales = _powers_of_two(self._shifts(exponents))
-        integers = tf.cast(tf.math.rint(self._scaled(flat, scales)), tf.int64)
-        return integers, *self._measures(flat, tf.cast(0.5 / scales, flat.dtype))
-
-    def _measures(self, flat: tf.Tensor, halves: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """For each segment: how many values are within `halves` of zero, and its peak."""
-        lost, largest, owners = [], [], []
-        infinity = tf.constant(np.inf, flat.dtype)
-        for rows, owner in self.layout.in_blocks(flat):
-            sizes = tf.abs(rows)
-            is_lost = (sizes != 0) & (sizes <= tf.gather(halves, np.maximum(owner, 0)[:, None]))
-            # Counted in floats at first: a GPU would copy every value to the host to add int32.
-            lost.append(tf.reduce_sum(tf.cast(is_lost, tf.float32), 1))
-            # A maximum may drop a NaN. An infinity has the same exponent.
-            largest.append(tf.reduce_max(tf.where(tf.math.is_nan(sizes), infinity, sizes), 1))
-            owners.append(owner)
-        segments = np.concatenate(owners), self._count
-        counts = tf.math.unsorted_segment_sum(tf.cast(tf.concat(lost, 0), tf.int32), *segments)
-        peaks = tf.maximum(tf.math.unsorted_segment_max(tf.concat(largest, 0), *segments), 0)
-        bits = tf.bitcast(tf.abs(tf.cast(peaks, tf.float64)), tf.int64)
-        return tf.cast(counts, tf.int64), tf.bitwise.right_shift(bits, 52)
-
-    def _from_integers(self, buffer: tf.Tensor, exponents: tf.Tensor) -> _Total:
-        lost = self.layout.size
-        slots = lost + self._count
-        flags = slots + self._replicas * self._count
-        peaks = tf.reduce_max(tf.reshape(buffer[slots:flags], [self._replicas, self._count]), 0)
-        not_finite = peaks == _NOT_FINITE
-        moved = tf.where(not_finite | (peaks == 0), exponents, peaks)
-        fits = tf.reduce_all(tf.abs(moved - exponents) <= _MARGIN_BITS)
-        at_fault = not_finite & np.array([segment.must_be_finite for segment in self.segments])
-        # An integer has no NaN, so a segment that met one becomes NaN as a whole.
-        scales = tf.where(not_finite, _NAN, _powers_of_two(-self._shifts(exponents)))
-        return _Total(
-            floats=tf.cast(self._scaled(buffer[:lost], scales), self.layout.dtype),
-            flags=buffer[flags:],
-            is_finite=~tf.reduce_any(at_fault),
-            fits=fits,
-            next_exponents=moved,
-            rounded_to_zero=buffer[lost:slots],
+        return self._either(
+            partials, by_engine, lambda: self._in_order(partials, exchange, arrange)
         )
 
-    def _scaled(self, flat: tf.Tensor, scales: tf.Tensor) -> tf.Tensor:
-        """In float64, each segment times its own scale."""
-        rows = tf.cast(tf.reshape(flat, [-1, ALIGNMENT]), tf.float64)
-        return tf.reshape(rows * tf.gather(scales, self.layout.row_owners)[:, tf.newaxis], [-1])
+    def _either(
+        self, partials: Sequence[Partial], by_engine: Callable[[], Any], other: Callable[[], Any]
+    ) -> Any:
+        if (fixed := self._order.fixed) is not None:
+            return by_engine() if fixed.subtrees.sum() <= 2 else other()
+        if self._order.backend.size == 1:
+            return by_engine()
+        return tf.cond(tf.reduce_sum(_Stack(*partials[0]).subtrees) <= 2, by_engine, other)
 
-    def _shifts(self, exponents: tf.Tensor) -> tf.Tensor:
-        return tf.clip_by_value(self._peak_bit + _BIAS - exponents, 1 - _BIAS, _BIAS - 1)
+    def _only_sum(self, _: int, partial: Partial) -> Partial:
+        """A replica's one sum, or zeros if it had no micro-batch."""
+        sums = _Stack(*partial).sums
+        is_empty = tf.raw_ops.TensorListLength(input_handle=sums) == 0
+        return tf.cond(is_empty, self.zero, lambda: (self._item(sums, 0),))
 
+    def _in_order(
+        self, partials: Sequence[Partial], exchange: Exchange, arrange: Arrange
+    ) -> Sequence[tf.Tensor]:
+        """Each local replica's share of the total, from its share of every subtree's sum."""
+        stacks, replicas = [_Stack(*partial) for partial in partials], exchange.backend.size
+        subtrees = (self._order.fixed or stacks[0]).subtrees
 
-class Scales:
-    """The state of all of a step's `sums`, end to end, as checkpoints hold it. Else it is empty."""
+        def by_receiver(_: int, stack: _Stack) -> tf.Tensor:
+            def shares(index: tf.Tensor) -> tf.Tensor:
+                flat = arrange(self._item(stack.sums, index))
+                return tf.reshape(flat, [replicas, flat.shape[0] // replicas])
 
-    def __init__(self, sums: Sequence[ExactSum]) -> None:
-        self._sums = sums
-        self._segments = [segment for each in sums for segment in each.segments]
+            indices = tf.range(tf.raw_ops.TensorListLength(input_handle=stack.sums))
+            each = tf.map_fn(shares, indices, fn_output_signature=self.layout.dtype)
+            return tf.transpose(each, [1, 0, 2])
 
-    def exponents(self) -> tf.Tensor:
-        return tf.concat([tf.zeros([0], tf.int64), *(each.exponents for each in self._sums)], 0)
+        def added(_: int, terms: tf.Tensor, stack: _Stack) -> tf.Tensor:
+            def push(index: tf.Tensor, sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                return index + 1, _pushed(sums, terms[index], stack.last_additions[index])
 
-    def restore(self, exponents: np.ndarray) -> None:
-        """Does nothing if exact mode has been switched since they were saved."""
-        for each in self._sums if len(exponents) == len(self._segments) else ():
-            own, exponents = np.split(exponents, [len(each.segments)])
-            each.exponents.assign(own)
+            start = 0, _empty(terms.shape[1], terms.dtype)
+            _, sums = tf.while_loop(lambda index, _: index < tf.shape(terms)[0], push, start)
+            return _popped(sums, terms.shape[1], terms.dtype)[1]
 
-    def rounded_to_zero(self) -> np.ndarray:
-        counts = [each.rounded_to_zero.numpy() for each in self._sums]
-        return np.concatenate([np.zeros(0, np.int64), *counts])
+        dealt = exchange.deal(exchange.each(by_receiver, stacks), subtrees)
+        return exchange.each(added, dealt, stacks)
 
-    def reset_counts(self) -> None:
-        for each in self._sums:
-            each.rounded_to_zero.assign(np.zeros(len(each.segments), np.int64))
-
-    def warning(self, micro_batches: int) -> str | None:
-        """What to tell the user, if that many micro-batches have lost much of some tensor."""
-        added = np.array([segment.size for segment in self._segments]) * micro_batches
-        shares = self.rounded_to_zero() / np.maximum(added, 1)
-        if shares.max(initial=0) <= _NOTABLE_SHARE:
-            return None
-        return (
-            f"Exact mode added {shares.max():.0%} of the values in "
-            f"{self._segments[int(shares.argmax())].label} as zero: they are over ten orders of "
-            "magnitude below that tensor's largest. If they matter, rescale inputs."
+    def _item(self, sums: tf.Tensor, index: tf.Tensor | int) -> tf.Tensor:
+        return tf.raw_ops.TensorListGetItem(
+            input_handle=sums,
+            index=index,
+            element_shape=[self.layout.size],
+            element_dtype=self.layout.dtype,
         )
 
 
-def _powers_of_two(exponents: tf.Tensor) -> tf.Tensor:
-    """Built from their bits, so that they are exact."""
-    return tf.bitcast((exponents + _BIAS) * (1 << 52), tf.float64)
+def flushed(values: tf.Tensor) -> tf.Tensor:
+    """With +0 for -0 and for subnormal numbers, which some engines keep and others don't."""
+    smallest = np.finfo(values.dtype.as_numpy_dtype).smallest_normal
+    return tf.where(tf.abs(values) < smallest, tf.zeros([], values.dtype), values)
+
+
+def _empty(size: int, dtype: tf.DType) -> tf.Tensor:
+    return tf.raw_ops.EmptyTensorList(
+        element_shape=[size], max_num_elements=-1, element_dtype=dtype
+    )
+
+
+def _popped(sums: tf.Tensor, size: int, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
+    return tf.raw_ops.TensorListPopBack(
+        input_handle=sums, element_shape=[size], element_dtype=dtype
+    )
+
+
+def _pushed(sums: tf.Tensor, term: tf.Tensor, additions: tf.Tensor) -> tf.Tensor:
+    """The stack `sums`, once `term` is pushed and the top two are added so many times."""
+
+    def add(left: tf.Tensor, sums: tf.Tensor, top: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        sums, below = _popped(sums, term.shape[0], term.dtype)
+        return left - 1, sums, below + top
+
+    _, sums, top = tf.while_loop(lambda left, *_: left > 0, add, (additions, sums, term))
+    return tf.raw_ops.TensorListPushBack(input_handle=sums, tensor=top)

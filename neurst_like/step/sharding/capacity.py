@@ -50,7 +50,7 @@ class Sizes:
         else:
             tables_add = self.slots * tables
         state = self.slots * dense / (replicas if options.shard_optimizer else 1)
-        return dense * (2 if options.exact else 1) + state + tables_add
+        return dense + state + tables_add
 
 
 def require_room(

@@ -14,8 +14,9 @@ from neurst_like.step.core.parameters import Compute, Parameters
 from neurst_like.step.core.phase import Carried, Finish
 from neurst_like.step.core.reducer import Reducer
 from neurst_like.step.options import StepOptions
+from neurst_like.step.reducers.exact import ExactSum
 from neurst_like.step.sharding.optimizer import Sharding, sharding_of
-from neurst_like.step.sharding.scatter import Scattered, ScatteredSum
+from neurst_like.step.sharding.scatter import ExactScatteredSum, Scattered, ScatteredSum
 
 
 class ShardedParameters(Parameters):
@@ -32,12 +33,20 @@ class ShardedParameters(Parameters):
             Sharding(optimizer, weights, self.backend, build, self.options.bucket_bytes)
 
     def reducers(self, gradients: list[Segment], dtype: tf.DType, use_xla: bool) -> list[Reducer]:
-        chosen = {segment: how for segment in gradients if (how := self._scattered(segment))}
+        chosen = {} if self.options.exact else self._chosen(gradients)
         others = super().reducers([s for s in gradients if s not in chosen], dtype, use_xla)
         if not chosen:
             return others
         most_bytes = self.options.bucket_bytes
         return [ScatteredSum(chosen, dtype, most_bytes, self.backend.size, use_xla), *others]
+
+    def exact_reducer(self, bucket: Reducer) -> Reducer:
+        """A norm must be added up in the same order as without sharding, so from all of it."""
+        chosen = self._chosen(bucket.segments)
+        if len(chosen) < len(bucket.segments) or any(how.needs_norm for how in chosen.values()):
+            return bucket
+        assert isinstance(bucket, ExactSum)
+        return ExactScatteredSum(bucket, chosen, self.backend.size)
 
     def apply(self, finish: Finish, compute: Compute, use_xla: bool) -> list[Carried]:
         if (sharding := sharding_of(finish.optimizer)) is None:
@@ -53,14 +62,16 @@ class ShardedParameters(Parameters):
         with sharding.on_replica(local):
             return super()._optimize(local, finish, *arguments)
 
+    def _chosen(self, segments: Sequence[Segment]) -> dict[Segment, Scattered]:
+        return {segment: how for segment in segments if (how := self._scattered(segment))}
+
     def _scattered(self, gradient: Segment) -> Scattered | None:
         """None for a gradient that every replica needs whole, and which is all-reduced as usual.
 
-        In exact mode that is each one, so that norms are added up in the same order as without
-        sharding. A norm that follows clipping by value can't be measured on the raw sum.
+        A norm that follows clipping by value can't be measured on the raw sum.
         """
         options, weight = self.options, gradient.variable
-        if options.exact or options.compression or gradient.applied_by is None:
+        if options.compression or gradient.applied_by is None:
             return None
         optimizer = gradient.applied_by.optimizer
         if not ((sharding := sharding_of(optimizer)) and sharding.is_split(weight)):

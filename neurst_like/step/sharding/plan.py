@@ -9,7 +9,8 @@ from neurst_like.step.sharding.rows import matrix_shape
 Owners = tuple[range, ...]
 """The rows of one weight that each replica owns."""
 
-_LEAST_SPLIT = 1 << 14
+LEAST_SPLIT = 1 << 14
+"""A weight of so many values is worth splitting, in a model of any size."""
 
 
 def assigned(
@@ -21,7 +22,7 @@ def assigned(
     it, and each goes to the replica that has least so far.
     """
     sizes = [math.prod(shape) for shape in shapes]
-    least = min(_LEAST_SPLIT, sum(sizes) / replicas / 2)
+    least = min(LEAST_SPLIT, sum(sizes) / replicas / 2)
     loads, found = [0] * replicas, {}
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         count, width = matrix_shape(shapes[index])

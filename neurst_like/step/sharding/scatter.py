@@ -1,6 +1,7 @@
 """The reduce-scatter of gradients: each replica gets the sum of only the rows that it owns."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ import tensorflow as tf
 
 from neurst_like.step.core.clipping import squares_of
 from neurst_like.step.core.layout import Layout, Segment, in_buckets
+from neurst_like.step.core.order import Schedule
 from neurst_like.step.core.phase import PartialGradient, Values
 from neurst_like.step.core.reducer import Exchange, Partial, Reducer, all_finite
 from neurst_like.step.graphs import xla
+from neurst_like.step.reducers.exact import ExactSum, flushed
 from neurst_like.step.sharding.rows import matrix_shape
 
 
@@ -71,8 +74,7 @@ class ScatteredSum(Reducer):
         return tuple(parts if partial is None else map(tf.add, partial, parts))
 
     def reduce(self, partials: Sequence[Partial], exchange: Exchange) -> Sequence[_Total]:
-        by_bucket = [_reduce_scatter(flats, exchange) for flats in zip(*partials, strict=True)]
-        shares = list(zip(*by_bucket, strict=True))
+        shares = list(zip(*self._scatter(partials, exchange), strict=True))
         measures = exchange.sum(exchange.each(lambda _, own: self._measure(own), shares))
         return list(map(_Total, shares, measures))
 
@@ -88,6 +90,10 @@ class ScatteredSum(Reducer):
             PartialGradient(share, None, measure if by_norm else None, tf.math.is_finite(measure))
             for share, measure, by_norm in each
         ]
+
+    def _scatter(self, partials: Sequence[Partial], exchange: Exchange) -> list[Any]:
+        """For each bucket, each local replica's share."""
+        return [exchange.reduce_scatter(flats) for flats in zip(*partials, strict=True)]
 
     def _by_owner(self, tensors: Sequence[tf.Tensor], shares: Layout) -> tf.Tensor:
         columns = []
@@ -108,10 +114,35 @@ class ScatteredSum(Reducer):
         return tf.stack(list(map(one, pieces, self._needs_norm)))
 
 
-def _reduce_scatter(flats: Sequence[tf.Tensor], exchange: Exchange) -> Sequence[tf.Tensor]:
-    backend = exchange.backend
-    if backend.topology.processes > 1:
-        share = backend.transport.reduce_scatter(flats[0])
-        return [tf.ensure_shape(share, [flats[0].shape[0] // backend.size])]
-    dealt = exchange.each(lambda _, flat: tf.split(flat, backend.size), flats)
-    return exchange.each(lambda local: tf.add_n([shares[local] for shares in dealt]))
+class ExactScatteredSum(ScatteredSum):
+    """For one of exact mode's buckets, which is laid out by owner only when it is sent.
+
+    So a micro-batch runs the same program as without sharding, and gives the same bits.
+    """
+
+    def __init__(
+        self, inner: ExactSum, gradients: Mapping[Segment, Scattered], replicas: int
+    ) -> None:
+        super().__init__(gradients, inner.layout.dtype, math.inf, replicas, False)
+        self._inner = inner
+
+    def pack(self, values: Values) -> list[Any]:
+        return self._inner.pack(values)
+
+    def begin(self, replica: int, schedule: Schedule | None) -> Partial | None:
+        return self._inner.begin(replica, schedule)
+
+    def zero(self) -> Partial:
+        return self._inner.zero()
+
+    def add(self, partial: Partial | None, parts: list[Any]) -> Partial:
+        return self._inner.add(partial, parts)
+
+    def values(self, total: _Total) -> list[PartialGradient]:
+        return [each._replace(values=flushed(each.values)) for each in super().values(total)]
+
+    def _scatter(self, partials: Sequence[Partial], exchange: Exchange) -> list[Any]:
+        def by_owner(flat: tf.Tensor) -> tf.Tensor:
+            return self._by_owner(self._inner.layout.split(flat), self._shares[0])
+
+        return [self._inner.shares(partials, exchange, by_owner)]

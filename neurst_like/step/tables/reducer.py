@@ -11,6 +11,7 @@ from neurst_like.step.core import clipping, loss_scale
 from neurst_like.step.core.layout import AppliedBy, Segment
 from neurst_like.step.core.phase import PartialGradient, Values
 from neurst_like.step.core.reducer import Exchange, Partial, Reducer, all_finite
+from neurst_like.step.core.replicas import from_all
 from neurst_like.step.tables import routing
 
 Rows = Sequence[PartialGradient]
@@ -97,7 +98,7 @@ class TableSum(Reducer):
             return [ids, rows, finite]
         route = routing.Route(backend, ids)
         came = route.to_owners(rows)
-        flags = routing.from_all(backend, [tf.cast(tf.stack(own), tf.int64) for own in finite])
+        flags = from_all(backend, [tf.cast(tf.stack(own), tf.int64) for own in finite])
         return [route.ids, came, [tf.unstack(tf.reduce_all(flags > 0, 0), count)] * len(partials)]
 
     def _needs_norm(self, segment: Segment) -> bool:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from neurst_like.api.backend import Backend
 from neurst_like.collectives.transport import from_bytes, to_bytes
-from neurst_like.step.core.replicas import on_each
+from neurst_like.step.core.replicas import from_all, on_each
 from neurst_like.step.sharding import shards
 from neurst_like.step.sharding.shards import Shards
 
@@ -20,13 +20,6 @@ Each = Sequence[Sequence[tf.Tensor]]
 # Bookkeeping is done on the host, which also adds repeated rows in turn. A GPU would add them in
 # any order.
 HOST = "CPU:0"
-
-
-def from_all(backend: Backend, numbers: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Takes a few int64 from each local replica, and gives a row for each replica of the job."""
-    if backend.topology.processes == 1:
-        return tf.stack(numbers)
-    return backend.transport.gather_counts(numbers[0])
 
 
 class Route:

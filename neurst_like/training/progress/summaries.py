@@ -25,7 +25,6 @@ class Summaries:
         self._sink = sink
         step_cache.current.clear_totals()  # A `fit` that was interrupted may have left some.
         self._epoch = step_cache.current.totals  # This epoch's steps, up to the last line.
-        self._warned = False
 
     def show_progress(self, step: int, rate: float) -> None:
         loss = self._step_cache.current.totals.loss
@@ -62,11 +61,6 @@ class Summaries:
         if hasattr(learner.optimizer, "dynamic_scale"):
             line["loss_scale"] = float(learner.optimizer.dynamic_scale.numpy())
             line["skipped_steps"], compiled.skipped = compiled.skipped, 0
-        if compiled.rounded_to_zero.any():
-            line["rounded_to_zero"] = int(compiled.rounded_to_zero.sum())
-            if not self._warned and (warning := compiled.rounding_warning()):
-                self._warned = True
-                self._observer.warn(warning)
         self._epoch += compiled.take_totals()
         if self._sink:
             self._sink(line)

@@ -139,7 +139,7 @@ class _Saving(_Comparing):
             if self._callbacks.train_interval and index != begin:
                 return None  # A resume from here would call the batch hooks at other steps.
             state, values = self._read(first_step + index)
-            state.arrays["grid"], state.arrays["tallies"][0] = position.running_state()
+            state.arrays["tallies"][0] = position.totals()
             return self._save(state, values) if position.index() == index else None
 
         cannot_save = self._acts_before_steps or self._callbacks.stop_training
