@@ -20,7 +20,6 @@ Times = dict[str, dict[str, list[float]]]
 
 _MOST_DIFFERENCE = 0.05
 _SAVED_CASE = "transformer"
-_EXACT = ("Trainer.exact = True", f"Trainer.update_cycle = {REPLICAS}")
 
 
 class Command(Protocol):
@@ -60,7 +59,6 @@ def _three(backend: str, loop: str) -> dict[str, Contender]:
 CONTENDERS = {
     "no communication": Contender("horovod", "limit", tuned=True),
     **_three("horovod", "stock_horovod"),
-    "horovod, exact": Contender("horovod", against="horovod", bindings=_EXACT),
     "horovod, one changed line": Contender("horovod", "one_line", True, "horovod, stock"),
     "byteps": Contender("byteps", against="horovod, stock"),
     **_three("multi_worker_mirrored", "stock_strategy"),
@@ -95,7 +93,7 @@ def markdown(times: Times) -> str:
             median, cell = statistics.median(each[title]), median_and_range(each[title])
             if (against := CONTENDERS[title].against) in each:
                 ratio = statistics.median(each[against]) / median
-                cell += f", costs {1 / ratio:.2f}x" if "exact" in title else f", **{ratio:.2f}x**"
+                cell += f", **{ratio:.2f}x**"
             rows[-1].append(cell)
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 

@@ -38,7 +38,13 @@ class Runner:
 
     def warm_up(self) -> None:
         self._next_step()
-        self._next_step()
+        self.run_to(0)
+
+    def run_to(self, step: int) -> None:
+        """Lets the job go on until it next reports that step or a later one."""
+        self._signal(signal.SIGCONT)
+        while self._next_step() < step:
+            pass
         self._signal(signal.SIGSTOP)
 
     def turn(self) -> float:

@@ -123,6 +123,11 @@ def test_peers_are_compared_with_ours(benchmark, package, peer):
     assert "Geometric mean" in benchmark("peers", *flags, "--peers", peer)
 
 
+def test_exact_is_compared_with_the_same_micro_batches(benchmark):
+    flags = ["--cases=mlp", "--micro_batches=2", "--backend=single", "--after=300", "--rounds=1"]
+    assert "| MLP | 2 |" in benchmark("exact", *flags)
+
+
 def test_unedited_compares_a_script_with_stock_horovod(benchmark):
     printed = benchmark("unedited", "--cases", "--rounds=1", "--calls=1")
     assert re.search(rf"allgather, 4 MB .* {RATIO}", printed)
