@@ -109,7 +109,8 @@ class TreeSum(ExactSum):
             return by_engine() if fixed.subtrees.sum() <= 2 else other()
         if self._order.backend.size == 1:
             return by_engine()
-        return tf.cond(tf.reduce_sum(_Stack(*partials[0]).subtrees) <= 2, by_engine, other)
+        are_few = tf.reduce_sum(_Stack(*partials[0]).subtrees) <= 2
+        return tf.cond(are_few, lambda: list(by_engine()), other)
 
     def _only_sum(self, _: int, partial: Partial) -> Partial:
         """A replica's one sum, or zeros if it had no micro-batch."""
