@@ -1,6 +1,6 @@
 """Copies some of a traced function's ops into the graph that is being built."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -19,11 +19,16 @@ def needed_ops(targets: Iterable[tf.Tensor | tf.Operation], given: Container[str
 
 
 def copy_ops(
-    ops: Sequence[tf.Operation], library: Any, given: Mapping[str, Any], wanted: Sequence[str]
+    ops: Sequence[tf.Operation],
+    library: Any,
+    given: Mapping[str, Any],
+    wanted: Sequence[str],
+    replace: Callable[[tf.Operation, Any], list[Any]] = lambda _, node: [node],
 ) -> list[tf.Tensor]:
     """Adds `ops`, fed by the values in `given`, and returns the tensors named in `wanted`.
 
     Tensors go by their names in the ops' own graph, and `library` holds that graph's functions.
+    `replace` takes an op and the `NodeDef` of its copy, and gives the nodes to add.
     """
     if not ops:
         return [given[name] for name in wanted]
@@ -36,7 +41,8 @@ def copy_ops(
     for op in ops:
         inputs = [fed.get(tensor.name, tensor.name) for tensor in op.inputs]
         attributes = {key: value for key, value in op.node_def.attr.items() if key != "_class"}
-        part.node.add(name=op.name, op=op.type, input=inputs, attr=attributes)
+        node = tf.compat.v1.NodeDef(name=op.name, op=op.type, input=inputs, attr=attributes)
+        part.node.extend(replace(op, node))
     made = [name for name in wanted if name not in given]
     # Through `identity`, which brings in a tensor of an outer graph, as the import would not.
     mapping = {f"{placeholder}:0": tf.identity(given[name]) for name, placeholder in fed.items()}

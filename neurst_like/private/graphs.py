@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 from tensorflow.python.ops import cond_v2, control_flow_util_v2, while_v2
+from tensorflow.python.util import _pywrap_utils
 
 _NOT_COPIED = ("_class", "_output_shapes", "_gradient_op_type")
 
@@ -16,6 +17,11 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
         made = graph._create_op_internal(op.type, list(inputs), dtypes, None, op.name, attributes)
     keep_branches_apart(made)
     return made
+
+
+def cpu_computes_in(dtype: tf.DType) -> bool:
+    """Whether oneDNN has kernels for `dtype` with this CPU's instructions."""
+    return _pywrap_utils.IsDataTypeSupportedByOneDNNOnThisCPU(dtype)
 
 
 def keep_branches_apart(op: tf.Operation) -> None:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.data.subgraphs import copy_ops, needed_ops
+from neurst_like.step.graphs import kernels
 
 PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv")
 """How the types of the ops that do most of a model's arithmetic begin."""
@@ -63,7 +64,7 @@ class Traced:
         self, ops: Sequence[tf.Operation], given: Mapping[str, Any], wanted: Sequence[str]
     ) -> list[tf.Tensor]:
         """In another graph: adds `ops`, fed by `given`, and returns the tensors `wanted`."""
-        return copy_ops(ops, self._library, {**self._captured, **given}, wanted)
+        return copy_ops(ops, self._library, {**self._captured, **given}, wanted, kernels.faster)
 
     def arguments(self, values: Any) -> dict[str, Any]:
         """The graph's inputs, in a call of the function on `values`."""

@@ -15,12 +15,11 @@ import tensorflow as tf
 from neurst_like import private
 from neurst_like.errors import ConfigError
 from neurst_like.private import patches
+from neurst_like.step.graphs.kernels import CONVOLUTIONS
 from neurst_like.step.graphs.user_lines import users_line
 
 Function = Callable[..., Any]
 
-# On CPUs, XLA's convolution gradients are several times slower than TensorFlow's own kernels.
-_SLOW_ON_CPU = ("Conv2D", "Conv3D", "DepthwiseConv")
 _LEAST_VALUES = 50_000
 _UNSEEDED = ("Random", "TruncatedNormal", "Multinomial", "ParameterizedTruncatedNormal", "Rng")
 _UNSEEDED += ("SampleDistortedBoundingBox", "StatefulRandom")  # type: ignore[assignment]
@@ -91,7 +90,8 @@ def should_help(model: keras.Model, function: Any) -> bool:
     if unseeded_ops(function):  # XLA would ignore TensorFlow's global seed.
         return False
     on_gpu = bool(tf.config.get_visible_devices("GPU"))
-    return on_gpu or not any(name.startswith(_SLOW_ON_CPU) for name in op_types(function))
+    # On CPUs, XLA's convolution gradients are several times slower than TensorFlow's own kernels.
+    return on_gpu or not any(name.startswith(CONVOLUTIONS) for name in op_types(function))
 
 
 def helps_update(trained: Sequence[keras.Variable]) -> bool:
