@@ -1,5 +1,7 @@
 """Replaces ops whose CPU kernels are slow with others that compute the same."""
 
+from typing import TypeAlias
+
 import tensorflow as tf
 
 from neurst_like import private
@@ -7,7 +9,7 @@ from neurst_like import private
 CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv")
 """How the types of the convolutions, and of their gradients, begin."""
 
-NodeDef = tf.compat.v1.NodeDef
+NodeDef: TypeAlias = tf.compat.v1.NodeDef
 
 
 def faster(op: tf.Operation, node: NodeDef) -> list[NodeDef]:
