@@ -10,7 +10,14 @@ MULTI_PROCESS = ("horovod", "byteps", "multi_worker_mirrored")
 ENGINES = (*MULTI_PROCESS, "mirrored")
 # For what is built on the sum alone: one engine of processes, and the one without.
 TWO_KINDS = ("byteps", "mirrored")
-_QUICK_GROUPS = {("single", 1), ("horovod", 3), *((backend, 2) for backend in ENGINES)}
+# A group's job runs all its cases, so a group is wholly quick or wholly slow, or CI runs it twice.
+# The same goes for a group whose results are compared with those of `single`.
+_QUICK_GROUPS = {
+    ("single", 1),
+    *((backend, 2) for backend in ENGINES),
+    *((backend, 3) for backend in ("horovod", "byteps", "mirrored")),
+    ("byteps", 4),
+}
 
 
 def pairs(*replicas, only=ENGINES):
