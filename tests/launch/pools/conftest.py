@@ -95,6 +95,8 @@ class Site:
             "TMPDIR": str(self.scratch),
             "SPARK_LOCAL_IP": host.address,
             "SPARK_LOCAL_HOSTNAME": host.address,
+            # Java's optimising compiler costs more than it saves in a process of a few seconds.
+            "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
             **variables,
         }
         log = self.folder / f"output-{len(self.started)}.txt"
