@@ -134,7 +134,9 @@ def test_a_killed_launcher_leaves_nothing_and_harms_no_job_beside_it(cli, tmp_pa
         launcher.kill()
         launcher.communicate()
     wait_for(lambda: not alive(children), seconds=10)
-    assert set(Path("/dev/shm").iterdir()) <= shared_memory
+    # Other tests' jobs may have files there, and remove them. Nobody is left to remove this job's.
+    new = set(Path("/dev/shm").iterdir()) - shared_memory
+    wait_for(lambda: not any(path.exists() for path in new), seconds=600)
 
 
 @pytest.mark.cluster
