@@ -18,7 +18,7 @@ train: setup
 	$(BIN)/python -m trainer --backend=$(BACKEND) --gin_file=configs/digits.gin --replicas=2
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup
+	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup $(TESTS)
 
 test-cluster: setup
 	$(BIN)/python -m pytest -m cluster $(TESTS)
