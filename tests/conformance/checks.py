@@ -1,5 +1,6 @@
 """Holds a case to plain Keras, or to its refusal."""
 
+import collections
 import contextlib
 import dataclasses
 import numbers
@@ -67,25 +68,32 @@ def _assert_distributed_as_in_keras(ours):
     """
     theirs = Run(ours.case, ours.setting, ours.folder)
     theirs.build().set_weights(ours.model.get_weights())
-    first, second = _losses(ours), _losses(theirs)
-    rounding = 1e-3 * first.std() + 2e-4 * abs(first.mean())
-    for one, other in [(first, second), (second, first)]:
-        lead = np.searchsorted(one, one, "right") - np.searchsorted(other, one + rounding, "right")
-        assert lead.max() / _DRAWS < _MOST_KS_DISTANCE, (
-            f"The losses are {first.mean():.5g} ± {first.std():.3g}, and Keras's are "
-            f"{second.mean():.5g} ± {second.std():.3g}."
-        )
+    found, expected = _losses(ours), _losses(theirs)
+    for name in expected:
+        first, second = found[name], expected[name]
+        rounding = 1e-3 * first.std() + 2e-4 * abs(first.mean())
+        for one, other in [(first, second), (second, first)]:
+            below = np.searchsorted(other, one + rounding, "right")
+            assert (np.searchsorted(one, one, "right") - below).max() < _MOST_KS_DISTANCE * _DRAWS, (
+                f"{name} is {first.mean():.5g} ± {first.std():.3g}, and Keras's is "
+                f"{second.mean():.5g} ± {second.std():.3g}."
+            )
 
 
 def _losses(run):
-    means = []
-    note = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: means.append(float(logs["loss"]))
-    )
+    """The sorted losses of each output. The logs have their running means."""
+    means = collections.defaultdict(list)
+
+    def note(batch, logs):
+        for name in logs:
+            means[name].append(float(logs[name]))
+
     run.driver.optimizer.learning_rate = 0.0
     data = run.case.dataset(run.case.data(), BATCH).cache().repeat(_DRAWS)
-    run.driver.fit(data, callbacks=[note], shuffle=False, verbose=0)
-    return np.sort(np.diff(np.arange(1, _DRAWS + 1) * means, prepend=0))
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=note)]
+    run.driver.fit(data, callbacks=callbacks, shuffle=False, verbose=0)
+    counts = np.arange(1, _DRAWS + 1)
+    return {n: np.sort(np.diff(counts * means[n], prepend=0)) for n in means if n.endswith("loss")}
 
 
 def assert_same(found, expected, tolerance, where="the outcome"):
