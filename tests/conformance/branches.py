@@ -66,6 +66,7 @@ def side_by_side(label, x, branches, before=trained, **fields):
     own = {
         "also_covers": [*others, *fields.pop("also_covers", ())],
         "model": model,
+        "optimized": False,
         "compile": lambda: {"loss": squared_error},
         "data": lambda: (x, dict.fromkeys(outputs, floats(2, seed=1))),
     }

@@ -66,6 +66,7 @@ class Case:
         saves: Whether Keras can save and load the model.
         full_batches: Whether it can't take a short last batch.
         eager_reference: Whether plain Keras runs it eagerly, which is quicker than tracing.
+        optimized: Whether TensorFlow's graph optimizer runs. It doubles a large graph's cost.
         tolerance: Relative to the largest value in each compared array, or to 1.
         refusal: What is expected in place of a match.
         needs: A dotted name, such as "keras_hub.models". Where it is missing the case is skipped.
@@ -89,6 +90,7 @@ class Case:
     saves: bool = True
     full_batches: bool = False
     eager_reference: bool = True
+    optimized: bool = True
     tolerance: float = 2e-5
     refusal: Refusal | None = None
     needs: str | None = None

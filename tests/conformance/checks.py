@@ -25,6 +25,14 @@ _MOST_KS_DISTANCE = 0.23  # Two samples of one distribution are further apart on
 
 def check(case, setting, folder):
     skip_if_absent(case)
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not case.optimized})
+    try:
+        _check(case, setting, folder)
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
+def _check(case, setting, folder):
     backend = InMemory(setting.replicas) if setting.replicas > 1 else Alone()
     run = Run(case, setting, _made(folder / "ours"), backend)
     with as_under_run(backend) if setting.way == "script" else contextlib.nullcontext():
