@@ -34,7 +34,7 @@ def each(names, *arguments, **options):
 
 def trained(x):
     """What comes before a layer, so that the gradient through the layer counts."""
-    return layers.Dense(x.shape[-1], "tanh")(x)
+    return layers.Dense(x.shape[-1], "tanh", use_bias=False)(x)
 
 
 def masked(x):
@@ -46,35 +46,41 @@ def as_given(x):
 
 
 def side_by_side(label, x, branches, before=trained, **fields):
-    """A case with an output for each branch. They share no weight, and each has its own log.
+    """A case whose model sends one input through each of several branches.
 
     Args:
         label: Follows the first layer's name in the case's.
         x: The inputs.
         branches: Functions of a Keras tensor. The first word of each key is a public name.
-        before: Makes each branch's input from the model's.
+        before: Makes the branches' input from the model's.
         **fields: Those of `Case`.
     """
-    outputs = [key.replace(" ", "_") + "_head" for key in branches]
     first, *others = dict.fromkeys(key.split()[0] for key in branches)
+    # A random branch has a head and a log of its own, so that no other's spread hides its own.
+    is_random = fields.get("is_random", False)
+    heads = [key.replace(" ", "_") + "_head" for key in branches] if is_random else ["head"]
 
     def model():
         inputs = keras.Input(x.shape[1:], dtype="string" if x.dtype == object else x.dtype.name)
-        ends = [branch(before(inputs)) for branch in branches.values()]
-        return keras.Model(inputs, dict(zip(outputs, map(_head, ends, outputs), strict=True)))
+        start = before(inputs)
+        ends = [branch(start) for branch in branches.values()]
+        groups = [[end] for end in ends] if is_random else [ends]
+        return keras.Model(inputs, dict(zip(heads, map(_head, groups, heads), strict=True)))
 
     own = {
         "also_covers": [*others, *fields.pop("also_covers", ())],
         "model": model,
-        "optimized": False,
         "compile": lambda: {"loss": squared_error},
-        "data": lambda: (x, dict.fromkeys(outputs, floats(2, seed=1))),
+        "data": lambda: (x, dict.fromkeys(heads, floats(2, seed=1))),
+        "optimized": False,
     }
     return Case(f"{first}{f' and {len(others)} more' * bool(others)}, {label}", **own | fields)
 
 
-def _head(x, name):
-    if len(x.shape) > 2 and (len(x.shape) > 3 or getattr(x, "_keras_mask", None) is None):
-        x = layers.Flatten()(x)
+def _head(ends, name):
+    """If all of `ends` are masked sequences, so is the result."""
+    if not all(len(x.shape) == 3 and getattr(x, "_keras_mask", None) is not None for x in ends):
+        ends = [x if len(x.shape) == 2 else layers.Flatten()(x) for x in ends]
+    x = layers.Concatenate()(ends) if ends[1:] else ends[0]
     small = keras.initializers.RandomNormal(stddev=0.5 / x.shape[-1] ** 0.5)
-    return layers.Dense(2, kernel_initializer=small, name=name)(x)
+    return layers.Dense(2, use_bias=False, kernel_initializer=small, name=name)(x)

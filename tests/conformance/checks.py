@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import numbers
+import os
 import pkgutil
 from collections.abc import Mapping
 
@@ -11,38 +12,69 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from conformance.case import BATCH
+from conformance.case import BATCH, cases
 from conformance.runs import Run, as_under_run, train
 from conformance.settings import Setting
 
 from neurst_like import ConfigError
 from neurst_like.api.backend import Alone
+from support import shared_job
 from support.in_memory import InMemory
 
 _DRAWS = 200
 _MOST_KS_DISTANCE = 0.23  # Two samples of one distribution are further apart once in 20,000.
 
 
-def check(case, setting, folder):
+def check(name, setting, folder):
+    case = cases()[name]
     skip_if_absent(case)
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not case.optimized})
+    if setting.engine:
+        chief, *others = _on_engine(name, setting)
+    else:
+        backend = InMemory(setting.replicas) if setting.replicas > 1 else Alone()
+        chief, others = _ours(case, setting, backend, folder / "ours"), []
+    if not case.refusal:
+        with _graph_optimizer(case.optimized):
+            expected = reference(case, setting, _made(folder / "reference"))
+        assert_same(chief, expected, case.tolerance)
+        for found in others:
+            assert_same(found, {key: expected[key] for key in found}, case.tolerance, "a worker")
+
+
+def _ours(case, setting, backend, folder):
+    run = Run(case, setting, _made(folder), backend)
+    adapted = as_under_run(backend) if setting.way == "script" else contextlib.nullcontext()
+    with adapted, _graph_optimizer(case.optimized):
+        if not case.refusal:
+            return outcome(run)
+        with pytest.raises(ConfigError, match=case.refusal.message):
+            outcome(run)
+        assert run.steps == 0, "It was refused, but not before the first step."
+
+
+def _on_engine(name, setting):
+    """The outcome in each process of a real job."""
+    environment = {"CONFORMANCE_RUN": f"{name}\t{setting}"}
+    job = shared_job.of_module(__name__, ("run",), setting.engine, setting.replicas, **environment)
+    return job["run"]
+
+
+def _in_job(backend, folder):
+    name, setting = os.environ["CONFORMANCE_RUN"].split("\t")
+    case = dataclasses.replace(cases()[name], optimized=True)
+    return _ours(case, Setting.parse(setting), backend, folder)
+
+
+CASES = {"run": _in_job}  # For `shared_job`.
+
+
+@contextlib.contextmanager
+def _graph_optimizer(is_on):
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not is_on})
     try:
-        _check(case, setting, folder)
+        yield
     finally:
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
-
-
-def _check(case, setting, folder):
-    backend = InMemory(setting.replicas) if setting.replicas > 1 else Alone()
-    run = Run(case, setting, _made(folder / "ours"), backend)
-    with as_under_run(backend) if setting.way == "script" else contextlib.nullcontext():
-        if case.refusal:
-            with pytest.raises(ConfigError, match=case.refusal.message):
-                outcome(run)
-            assert run.steps == 0, "It was refused, but not before the first step."
-            return
-        found = outcome(run)
-    assert_same(found, reference(case, setting, _made(folder / "reference")), case.tolerance)
 
 
 def skip_if_absent(case):

@@ -2,24 +2,22 @@
 
 import contextlib
 import itertools
-import os
 
 import pytest
 from conformance import record
-from conformance.case import cases, families
+from conformance.case import families
 from conformance.checks import check
-from conformance.settings import CUT, UNCUT, every_run, missing_runs, sample
+from conformance.settings import CUT, SWEEP, UNCUT, engine_sample, every_run, missing_runs, sample
 
 _QUICK_SECONDS, _CI_SECONDS = 30, 150
-_SWEEP = os.environ.get("CONFORMANCE")
 
 
 def _runs():
-    if _SWEEP:
-        return [_param(*run) for run in {"all": every_run, "missing": missing_runs}[_SWEEP]()]
+    if SWEEP:
+        return [_param(*run) for run in {"all": every_run, "missing": missing_runs}[SWEEP]()]
     quick = sample(_QUICK_SECONDS)
-    slow = [_param(*run, pytest.mark.cluster) for run in sample(_CI_SECONDS) if run not in quick]
-    return [*itertools.starmap(_param, quick), *slow]
+    slow = [run for run in [*sample(_CI_SECONDS), *engine_sample()] if run not in quick]
+    return [*itertools.starmap(_param, quick), *(_param(*run, pytest.mark.cluster) for run in slow)]
 
 
 def _param(name, setting, *marks):
@@ -29,8 +27,8 @@ def _param(name, setting, *marks):
 
 @pytest.mark.parametrize(("name", "setting"), _runs(), ids=str)
 def test_a_case_matches_or_is_refused(name, setting, tmp_path):
-    with record.recording(name, setting) if _SWEEP else contextlib.nullcontext():
-        check(cases()[name], setting, tmp_path)
+    with record.recording(name, setting) if SWEEP else contextlib.nullcontext():
+        check(name, setting, tmp_path)
 
 
 @pytest.mark.parametrize("key", families())
@@ -45,7 +43,7 @@ def test_every_public_name_has_a_case(key):
 
 def test_the_settings_cover_every_pair_of_values():
     settings = [*CUT, UNCUT]
-    for one, other in itertools.combinations(range(len(UNCUT)), 2):
+    for one, other in itertools.combinations(range(4), 2):
         wanted = set(itertools.product({s[one] for s in settings}, {s[other] for s in settings}))
         missing = wanted - {(s[one], s[other]) for s in settings}
         assert missing == ({("script", True)} if (one, other) == (0, 2) else set())

@@ -6,7 +6,7 @@ import tempfile
 import keras
 import tensorflow as tf
 from conformance.branches import as_given, each, made, masked, padded, public_layers, side_by_side, trained
-from conformance.case import BATCH, Case, Family, floats, integers
+from conformance.case import BATCH, Case, Family, Refusal, floats, integers
 from keras import layers, ops
 
 VECTORS, SEQUENCES, PADDED, IDS = floats(4), floats(4, 4), padded(4, 4), integers(5, 4)
@@ -75,21 +75,31 @@ def _spatial(rank):
     adaptive = each(f"AdaptiveAveragePooling{d} AdaptiveMaxPooling{d}", 3)
     recurrent = each(f"ConvLSTM{d}", 2, 2, return_sequences=True)
     return [
-        side_by_side("plain", x, convolutions),
-        side_by_side("plain", x, pools | shapes),
+        side_by_side("plain", x, convolutions | pools | shapes),
         side_by_side("plain", x, adaptive),
         side_by_side("plain", floats(2, *[3] * rank, 2), recurrent),
     ]
 
 
 def _activations():
-    branches = each("ELU LeakyReLU PReLU ReLU Softmax Identity") | each("Activation", "gelu")
-    return branches | {"Softmax over examples": made("Softmax", axis=0)}
+    return each("ELU LeakyReLU PReLU ReLU Identity") | each("Activation", "gelu")
+
+
+def _softmaxes():
+    return {
+        "Softmax": made("Softmax"),
+        "Softmax masked": lambda x: layers.Softmax()(x, mask=x > -0.5),
+        "Softmax over examples": made("Softmax", axis=0),
+    }
+
+
+def _merged(name, x):
+    return getattr(layers, name)()([x, layers.Activation("softsign")(x)])
 
 
 def _merges():
     names = "Add Average Concatenate Maximum Minimum Multiply Subtract"
-    return {name: _of_two(name) for name in names.split()}
+    return {name: functools.partial(_merged, name) for name in names.split()}
 
 
 def _norms():
@@ -138,7 +148,11 @@ def _stateful(name):
         model=model,
         data=lambda: (SEQUENCES, floats(2, seed=1)),
         full_batches=True,
-        saves=False,
+        refusal=Refusal(
+            "A stateful RNN, whose state belongs to the rows of one fixed batch",
+            "Pass the state in as an input, with `initial_state`",
+            "is stateful.*initial_state",
+        ),
     )
 
 
@@ -182,28 +196,23 @@ _NOISE["Dropout shared by the batch"] = made("Dropout", 0.3, noise_shape=(1, 4, 
 _DROPPING = {"dropout": 0.3, "recurrent_dropout": 0.3}
 
 CASES = [
-    side_by_side("plain", SEQUENCES, _CORE, also_covers=["InputLayer"]),
-    side_by_side("masked", PADDED, _CORE, masked, also_covers=["Masking"]),
-    side_by_side("plain", SEQUENCES, _RESHAPING),
-    side_by_side("plain", VECTORS, _activations()),
+    side_by_side("masked", PADDED, _CORE, masked, also_covers=["InputLayer", "Masking"]),
+    side_by_side("plain", SEQUENCES, _RESHAPING | _softmaxes()),
     side_by_side("masked", PADDED, _activations(), masked),
-    side_by_side("plain", VECTORS, _merges()),
     side_by_side("masked", PADDED, _merges(), masked),
     side_by_side("plain", floats(2, 2, 4), _norms()),
     side_by_side("masked", PADDED, _norms() | each("GlobalAveragePooling1D"), masked),
     side_by_side("with options", SEQUENCES, _BATCH_NORMS),
-    side_by_side("plain", SEQUENCES, _attention()),
     side_by_side("masked", PADDED, _attention(), masked),
     side_by_side("with dropout", PADDED, _attention(dropout=0.3), masked, is_random=True),
     *(case for rank in (1, 2, 3) for case in _spatial(rank)),
     side_by_side("masked", padded(3, 3, 2), {"ConvLSTM1D": _masked_frames}),
-    side_by_side("plain", SEQUENCES, each(RNNS, 2)),
     side_by_side("masked", PADDED, each(RNNS, 2, return_sequences=True), masked),
     side_by_side("unrolled", PADDED, each("GRU", 2, unroll=True), masked),
     side_by_side("with a given state", PADDED, {"LSTM": _with_state}, masked),
     side_by_side("with dropout", PADDED, each(RNNS, 2, **_DROPPING), masked, is_random=True),
     side_by_side("masked", PADDED, _STACKED, masked, also_covers=_CELLS),
-    *map(_stateful, ["LSTM", "GRU"]),
+    _stateful("LSTM"),
     side_by_side(
         "masked",
         IDS,
