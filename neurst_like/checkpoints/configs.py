@@ -14,10 +14,10 @@ _MOST_SHOWN = 8
 
 
 def config_of(owner: Any) -> dict[str, Any]:
-    """`get_config()`, or nothing for a class of the user's own that can't describe itself."""
+    """`get_config()`, or nothing if that fails. Keras trains such a layer, and so must we."""
     try:
         return dict(owner.get_config())
-    except (AttributeError, NotImplementedError):
+    except (AttributeError, NotImplementedError, RecursionError):  # GPTQ's and AWQ's hold a cycle.
         return {}
 
 

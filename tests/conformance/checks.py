@@ -114,7 +114,9 @@ def _assert_distributed_as_in_keras(ours):
         rounding = 1e-3 * first.std() + 2e-4 * abs(first.mean())
         for one, other in [(first, second), (second, first)]:
             below = np.searchsorted(other, one + rounding, "right")
-            assert (np.searchsorted(one, one, "right") - below).max() < _MOST_KS_DISTANCE * _DRAWS, (
+            assert (
+                np.searchsorted(one, one, "right") - below
+            ).max() < _MOST_KS_DISTANCE * _DRAWS, (
                 f"{name} is {first.mean():.5g} ± {first.std():.3g}, and Keras's is "
                 f"{second.mean():.5g} ± {second.std():.3g}."
             )

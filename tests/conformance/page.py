@@ -10,7 +10,12 @@ from conformance.settings import Setting
 from support.commands import ROOT
 
 PAGE = ROOT / "docs" / "compatibility.md"
-_VERDICTS = ("failed", None, "refused", "matched")  # A name has the first that any of its cases has.
+_VERDICTS = (
+    "failed",
+    None,
+    "refused",
+    "matched",
+)  # A name has the first that any of its cases has.
 
 
 def rewritten(text):
@@ -25,7 +30,9 @@ def _counts():
     rows = []
     for key, family in families().items():
         names = collections.Counter(_verdicts_by_name(key, family).values())
-        rows.append([family.title, len(family.cases), names.total(), *map(names.get, _VERDICTS[::-1])])
+        rows.append(
+            [family.title, len(family.cases), names.total(), *map(names.get, _VERDICTS[::-1])]
+        )
     rows = [[value or 0 for value in row] for row in rows]
     rows.append(["**All**", *map(sum, list(zip(*rows, strict=True))[1:])])
     header = ["Family", "Cases", "Names", "Match", "Have a refusal", "Not run", "Differ"]

@@ -32,10 +32,11 @@ def _under(policy, make):
 
 
 def _encoder():
+    """A large epsilon keeps a norm from magnifying the rounding."""
     ids = keras.Input([3], dtype="int32")
-    x = layers.Embedding(6, 4, "random_normal", mask_zero=True)(ids)
-    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(1, 2)(x, x))
-    x = layers.BatchNormalization()(layers.Conv1D(4, 2)(x))
+    x = layers.Embedding(6, 4, "orthogonal", mask_zero=True)(ids)
+    x = layers.LayerNormalization(epsilon=0.5)(x + layers.MultiHeadAttention(1, 2)(x, x))
+    x = layers.BatchNormalization(epsilon=0.5)(layers.Conv1D(4, 2)(x))
     return keras.Model(ids, layers.Dense(2)(layers.Flatten()(x)))
 
 
@@ -66,7 +67,7 @@ def _calibrated(name):
         group_size=-1,
         quantization_layer_structure=structure,
     )
-    model.quantize(config=config)
+    model.quantize(config=config, filters=lambda layer: layer in model.layers[2].layers)
     return model
 
 
@@ -87,11 +88,15 @@ CASES = [
             name,
             _encoder,
             also_covers=["FloatDTypePolicy"],
+            optimized="mixed" in name,
             tolerance=_TOLERANCES.get(name.removeprefix("mixed_"), Case.tolerance),
         )
         for name in _POLICIES
     ),
-    *(_case(name, _quantized, mode, also_covers=rest) for name, (mode, rest) in _MODES.items()),
+    *(  # Keras can't take float8's gradients eagerly.
+        _case(name, _quantized, mode, also_covers=rest, eager_reference=mode != "float8")
+        for name, (mode, rest) in _MODES.items()
+    ),
     _case("Int8QuantizationConfig with LoRA", _quantized, "int8", True, saves=False),
     _case("Int4QuantizationConfig with LoRA", _quantized, "int4", True, saves=False),
     _case("GPTQConfig", _calibrated, "GPTQConfig", also_covers=["GPTQDTypePolicy"], saves=False),

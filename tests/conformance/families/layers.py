@@ -5,7 +5,16 @@ import tempfile
 
 import keras
 import tensorflow as tf
-from conformance.branches import as_given, each, made, masked, padded, public_layers, side_by_side, trained
+from conformance.branches import (
+    as_given,
+    each,
+    made,
+    masked,
+    padded,
+    public_layers,
+    side_by_side,
+    trained,
+)
 from conformance.case import BATCH, Case, Family, Refusal, floats, integers
 from keras import layers, ops
 

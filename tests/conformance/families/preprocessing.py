@@ -23,7 +23,8 @@ def _on_images(label, branches, **fields):
 
 
 def _augmenting(branches, **fields):
-    return _on_images("in training", branches, is_random=True, **fields)
+    """Unbroken, since a resume would build these large graphs twice."""
+    return _on_images("in training", branches, is_random=True, resumes=False, **fields)
 
 
 def _embedded(ids):
@@ -89,7 +90,9 @@ _STRINGS = {
 }
 _TEXTS = {
     "TextVectorization": lambda x: _embedded(_vectorized()(x)),
-    "TextVectorization of one length": lambda x: _embedded(_vectorized(output_sequence_length=2)(x)),
+    "TextVectorization of one length": lambda x: _embedded(
+        _vectorized(output_sequence_length=2)(x)
+    ),
     "TextVectorization tf idf": _vectorized(ngrams=2, **_IDF),
 }
 _SIZES = {

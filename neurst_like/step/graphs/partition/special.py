@@ -73,7 +73,7 @@ def reshaped(batch: MicroBatch, op: tf.Operation, inputs: list[Value]) -> Output
         outer = quotient(preceding, times(*dims[:axis]))
         if outer is not None and quotient(length, times(outer, batch.total)) is not None:
             split = Rows(axis, outer)
-            shape = tensor_of(batch.local_shape(dims, split))
+            shape = tensor_of(batch.local_shape(dims, split), inputs[1].dtype)
             return [
                 batch.of_rows(private.copy_op(op, [value.local, shape]).outputs[0], split, dims)
             ]
