@@ -1,4 +1,4 @@
-"""The suite can fail: each of these faults was in a release, and a case finds it when it is back."""
+"""The suite can fail: each of these faults was in a release, and a case finds it again."""
 
 from unittest import mock
 

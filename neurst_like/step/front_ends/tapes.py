@@ -46,7 +46,7 @@ class TapeCapture(Capture):
         value = super().get_current_value(variable)
         if value is None and tf.executing_eagerly():  # A layer or a metric has just been built.
             with keras.StatelessScope(initialize_variables=False):
-                value = tf.cast(variable.value, variable.dtype)
+                value = tf.stop_gradient(tf.cast(variable.value, variable.dtype))
             self._variables[id(variable)] = variable
             self.state_mapping[id(variable)] = self._stored[id(variable)] = value
             for tape in filter(private.is_recording, self._watching_all):

@@ -16,7 +16,7 @@ from neurst_like.errors import ConfigError
 from neurst_like.private import patches
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.graphs.user_lines import users_line
-from neurst_like.step.tracing import control_flow, lookups, randomness
+from neurst_like.step.tracing import control_flow, direct_reads, lookups, randomness
 
 _PRIVATE_SEEDS = itertools.count(1_900_000_001)
 
@@ -183,16 +183,19 @@ class KeyedScope(keras.StatelessScope):
         for variable in itertools.filterfalse(self.is_table, variables):
             value = self.get_current_value(variable)
             self._versions.setdefault(id(variable), [value])
-            tape.watch(value)
+            tape.watch([value, *direct_reads.copies(variable)])
 
     def gradients(self, differentiate: Callable[[Any], Any], sources: Sequence[Any]) -> list[Any]:
         """The gradient of each tensor, or of each variable over all the values that it has had."""
+        is_read = direct_reads.reads_in(self._graph)
 
         def tensors(source: Any) -> list[tf.Tensor]:
             if not isinstance(source, keras.Variable):
                 return [source]
-            is_table = self.is_table(source)
-            return self._lookups.rows_of(source) if is_table else self._versions.get(id(source), [])
+            if self.is_table(source):
+                return self._lookups.rows_of(source)
+            versions = self._versions.get(id(source), [])
+            return [*versions, *(each for each in direct_reads.copies(source) if is_read(each))]
 
         def total(source: Any, parts: list[Any]) -> Any:
             if isinstance(source, keras.Variable) and self.is_table(source):

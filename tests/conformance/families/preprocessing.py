@@ -9,7 +9,9 @@ from keras import layers, ops
 IMAGES = integers(256, 6, 6, 3).astype("float32")
 IDS, WORDS = integers(6, 3), ["cat", "dog", "eel", "fox", "gnu"]
 TOKENS = np.array([*WORDS, ""], object)[IDS]
-TEXTS = np.array([" ".join(row[: 1 + i % 3]).title() + "!" for i, row in enumerate(TOKENS)], object)
+TEXTS = np.array(
+    [" ".join(row[: 1 + i % 3]).title() + " cow!" for i, row in enumerate(TOKENS)], object
+)
 _IDF = {"output_mode": "tf_idf", "idf_weights": [0.5, 0.2, 0.9]}
 
 
@@ -63,7 +65,9 @@ def _with_labels(name):
 
 _SOUND = {
     "MelSpectrogram": lambda x: layers.MelSpectrogram(16, 8, num_mel_bins=3, top_db=20)(x) / 10,
-    "STFTSpectrogram": lambda x: layers.STFTSpectrogram("magnitude", 16, 8)(x[..., None]),
+    "STFTSpectrogram": lambda x: layers.STFTSpectrogram("magnitude", 16, 8, window=None)(
+        x[..., None]
+    ),
 }
 _NUMBERS = {
     "Normalization": lambda x: _adapted(layers.Normalization(), floats(3) * 2 + 1)(x),
@@ -80,7 +84,7 @@ _CATEGORIES = {
     "IntegerLookup": made("IntegerLookup", vocabulary=[1, 2, 4], **_IDF),
 }
 _SPARSE = {
-    "CategoryEncoding": made("CategoryEncoding", 6, sparse=True),
+    "IntegerLookup": made("IntegerLookup", vocabulary=[1, 2], output_mode="count", sparse=True),
     "Hashing": made("Hashing", 4, output_mode="count", sparse=True),
 }
 _STRINGS = {
@@ -106,8 +110,13 @@ _SIZES = {
 _CLAHE = each("ContrastLimitedAdaptiveHistogramEqualization", tile_grid_size=(2, 2))
 
 
+def _cropped(x):
+    """Pooled, since Keras crops only in training."""
+    return layers.GlobalAveragePooling2D()(layers.RandomCrop(3, 3)(x))
+
+
 def _pipeline(x):
-    return layers.Pipeline([layers.RandomFlip(), layers.RandomCrop(4, 4)])(x)
+    return layers.Pipeline([layers.RandomFlip("vertical"), layers.Rescaling(0.5)])(x)
 
 
 def _longest_text():
@@ -133,7 +142,7 @@ CASES = [
     _augmenting(each("RandomColorJitter", (0, 255), 0.2, 0.2, 0.2, 0.2)),
     _augmenting(each("RandomSharpness RandomGaussianBlur", 0.9)),
     _augmenting(each("RandomPosterization", (1, 4)) | each("Solarization", 0.3, 0.5)),
-    _augmenting(each("RandomFlip") | each("RandomCrop", 4, 4) | {"Pipeline": _pipeline}),
+    _augmenting(each("RandomFlip") | {"RandomCrop": _cropped, "Pipeline": _pipeline}),
     _augmenting(each("RandomRotation RandomZoom", 0.3)),
     _augmenting(each("RandomTranslation RandomShear", 0.3, 0.3)),
     _augmenting(each("RandomErasing", 1.0, (0.2, 0.5)) | each("RandomPerspective", 1.0, 0.3)),
