@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from neurst_like.step.core import meetings, reduction
+from neurst_like.step.core import meetings, overflow, reduction
 from neurst_like.step.core.accumulation import CompiledPhase, accumulate
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.core.phase import REPORT, Carried, Finish, MicroBatches, Update
@@ -32,7 +32,8 @@ class StepResult(NamedTuple):
     """How a step ended.
 
     Attributes:
-        report: The running totals of the loss and the metrics, with this step's if it was applied.
+        report: The running totals of the loss and the metrics, with this step's if it was applied,
+            or was skipped only because its scaled gradient overflowed.
         seconds: How long this process waited for the all-reduces.
         fault: The index of the segment that was not finite, among those of all phases.
     """
@@ -93,7 +94,11 @@ def train_step(
         return result._replace(seconds=result.seconds + reduced.seconds)
 
     def leave() -> StepResult:
-        return StepResult(verdict, carried[0][REPORT], reduced.seconds, _fault(phase, reduced))
+        report = carried[0][REPORT]
+        if not later and overflow.skips_steps(phase):
+            is_skipped = verdict == Verdict.NOT_FINITE
+            report = overflow.keep_forward(phase, reduced, context.parameters, carried, is_skipped)
+        return StepResult(verdict, report, reduced.seconds, _fault(phase, reduced))
 
     return tf.cond(verdict == Verdict.APPLY, update, leave)
 
