@@ -16,7 +16,7 @@ from neurst_like.errors import ConfigError
 def copies(weight: keras.Variable) -> list[tf.Variable]:
     """The plain TensorFlow variables behind `weight`. A mirrored one has one for each device."""
     storage = private.storage(weight)
-    return [] if storage is None else list(getattr(storage, "values", [storage]))
+    return list(getattr(storage, "values", [storage])) if isinstance(storage, tf.Variable) else []
 
 
 def reads_in(graph: tf.Graph | None) -> Callable[[tf.Variable], bool]:

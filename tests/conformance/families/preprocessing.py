@@ -144,7 +144,8 @@ CASES = [
     _augmenting(each("RandomPosterization", (1, 4)) | each("Solarization", 0.3, 0.5)),
     _augmenting(each("RandomFlip") | {"RandomCrop": _cropped, "Pipeline": _pipeline}),
     _augmenting(each("RandomRotation RandomZoom", 0.3)),
-    _augmenting(each("RandomTranslation RandomShear", 0.3, 0.3)),
+    # Keras can't load a RandomShear that it has saved.
+    _augmenting(each("RandomTranslation RandomShear", 0.3, 0.3), saves=False),
     _augmenting(each("RandomErasing", 1.0, (0.2, 0.5)) | each("RandomPerspective", 1.0, 0.3)),
     _augmenting(each("RandomElasticTransform")),
     _augmenting(each("MixUp CutMix")),
