@@ -3,15 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
+from tensorflow.python.ops import resource_variable_ops
 
 
 def host_tensor(array: np.ndarray, dtype: tf.DType) -> tf.Tensor:
     """`tf.constant` on the CPU, at a fraction of its cost. It may share the array's memory."""
     return ops.EagerTensor(array, "/device:CPU:0", dtype.as_datatype_enum)
+
+
+def assign(variable: keras.Variable, value: Any) -> None:
+    """Eagerly: `variable.assign`, at a fraction of its cost where there is one copy on a CPU."""
+    stored = variable._value
+    if type(stored) is resource_variable_ops.ResourceVariable and "CPU" in stored.device:
+        array = np.array(np.asarray(value), stored.dtype.as_numpy_dtype).reshape(variable.shape)
+        resource_variable_ops.assign_variable_op(stored.handle, host_tensor(array, stored.dtype))
+    else:
+        variable.assign(value)
 
 
 def run_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """Private names of Keras's variables, losses and metrics."""
 
 import contextlib
+import functools
 import os
 import tempfile
 import zipfile
@@ -77,12 +78,17 @@ def given_loss(loss: keras.Loss) -> tuple[Any, Any]:
 
 def saves_more(layer: keras.Layer) -> bool:
     """Whether Keras's saving and loading do more for `layer` than copy its weights."""
+    return hasattr(layer, "save_assets") or _has_own_store(layer.__class__)
+
+
+@functools.cache
+def _has_own_store(kind: type) -> bool:
     # These override the methods only for LoRA and quantization, which are all in the weights.
     stock = [keras.Layer, base_conv.BaseConv]
     stock += [keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding]
     methods = ("save_own_variables", "load_own_variables")
-    owners = [next(c for c in type(layer).__mro__ if name in vars(c)) for name in methods]
-    return hasattr(layer, "save_assets") or any(owner not in stock for owner in owners)
+    owners = [next(c for c in kind.__mro__ if name in vars(c)) for name in methods]
+    return any(owner not in stock for owner in owners)
 
 
 def load_assets(model: keras.Model, path: os.PathLike[str]) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
@@ -13,7 +14,7 @@ def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
 def gradients_applied(optimizer: keras.Optimizer) -> int:
     """The calls of `apply`, of which `iterations` counts one in `gradient_accumulation_steps`."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    return int(keras.ops.convert_to_numpy(inner._iterations))
+    return int(tf.convert_to_tensor(inner._iterations.value))
 
 
 def configured_rate(optimizer: keras.Optimizer) -> Any:

@@ -4,12 +4,14 @@ import collections
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 import tensorflow as tf
 
-from neurst_like.data.feed import BatchSpec, Block
+from neurst_like import private
+from neurst_like.data.feed import BatchSpec, Block, host_tensor
 from neurst_like.errors import NotFiniteError, TrainingError
 from neurst_like.step.core.accumulation import CompiledPhase
 from neurst_like.step.core.parameters import Parameters
@@ -164,7 +166,12 @@ class Step:
 
     def _call(self, blocks: list[Block], control: np.ndarray) -> _Progress:
         with xla.running_eagerly(self._eager), refusing_uneven_lengths():
-            tensors = self._loop(blocks, tf.constant(control), tf.constant(self.totals.array))
+            report = host_tensor(self.totals.array, tf.float64)
+            given: Any = blocks, host_tensor(control, tf.int64), report
+            if self._eager:
+                tensors = self._loop(*given)
+            else:
+                tensors = private.call_flat(self._loop, optree.tree_leaves(given))
         if tensors.index.dtype != tf.int64:  # All results are "dead", and come as empty floats.
             raise TrainingError(
                 "TensorFlow's graph optimiser has broken the step, as it can where a function "

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -19,6 +20,13 @@ def test_call_flat():
     function = tf.function(lambda pair: {"sum": scale * pair[0] + pair[1]})
     traced = function.get_concrete_function([tf.TensorSpec([])] * 2)
     assert private.call_flat(traced, [tf.constant(3.0), tf.constant(1.0)])["sum"] == 7
+
+
+def test_assign():
+    variable, value = keras.Variable(np.zeros(2, "float32")), np.ones(2, "float32")
+    private.assign(variable, value)
+    value += 1
+    assert variable.numpy().tolist() == [1, 1]
 
 
 def test_run_op():

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
+from neurst_like import private
 from neurst_like.step.core.layout import COUNT, LOSS, WEIGHT, Layout, Segment, examples_in
 from neurst_like.step.core.merge import Across
 
@@ -113,11 +114,11 @@ class Totals:
     def leave_in_metrics(self) -> None:
         """Makes each metric's own `result()` that of these steps, as Keras leaves it."""
         for variable, value in self.format.metric_values(self._values()):
-            variable.assign(value)
+            private.assign(variable, value)
 
     def _values(self) -> dict[Segment, np.ndarray]:
-        layout = self.format.layout
-        return {segment: layout.value(self.array, segment) for segment in layout.segments}
+        pairs = zip(self.format.layout.segments, self.format.layout.starts, strict=False)
+        return {s: self.array[start : start + s.size].reshape(s.shape) for s, start in pairs}
 
 
 def _flat(logs: Logs) -> Logs:

@@ -1,5 +1,6 @@
 """The step that we write for a model: one loss, from an `Objective`, and one optimizer."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,7 @@ from neurst_like.step.core.phase import Carried, Finish, Phase, StepPlan, Update
 from neurst_like.step.core.totals import Logs, TotalsFormat
 from neurst_like.step.front_ends import penalties
 from neurst_like.step.front_ends.base import FrontEnd, Mapped, Mode, build_optimizer
+from neurst_like.step.graphs import xla
 from neurst_like.step.graphs.partition import markers
 from neurst_like.step.graphs.traced import has_custom_gradients
 from neurst_like.step.keras_objective import KerasObjective
@@ -63,7 +65,8 @@ class ObjectiveStep(FrontEnd):
         return [self._loss_tracker, *own, *self._layer_metrics]
 
     def logged_names(self, training: bool) -> list[str]:
-        return ["loss", *self._metric_results(list(self._metric_starts.values()))]
+        starts = [start for _, start in self._metric_starts.values()]
+        return ["loss", *self._metric_results(self._metric_variables, starts)]
 
     def run(
         self, mode: Mode, mapping: Mapped, batch: Any, key: tf.Tensor
@@ -153,15 +156,25 @@ class ObjectiveStep(FrontEnd):
         build_optimizer(self._optimizer, self._trained, self.parameters, self.options)
 
     def _totals(self, training: bool, state: MetricState, *_: Any) -> TotalsFormat:
+        results = functools.partial(self._metric_results, state.variables)
+        specs = [tf.TensorSpec(variable.shape, variable.dtype) for variable in state.variables]
+        traced = functools.cache(lambda: xla.trace(results, [specs]))
+        # Keras traces the results of `compile`'s metrics too. A task's may need to run eagerly.
+        is_traced = bool(specs) and isinstance(self._objective, KerasObjective)
+        is_traced = is_traced and not tf.config.functions_run_eagerly()
+
         def mean_loss(values: Mapping[Segment, np.ndarray]) -> float:
             loss = float(values[LOSS] / values[WEIGHT]) if values[WEIGHT] else 0.0
-            if not training:
-                trainable = self.model.trainable_weights
-                loss += float(penalties.penalty(trainable, trainable))
+            weights = [] if training else self.model.trainable_weights
+            if regularised := [weight for weight in weights if weight.regularizer is not None]:
+                loss += float(penalties.penalty(regularised, regularised))
             return loss
 
         def read(values: Mapping[Segment, np.ndarray]) -> Logs:
-            return {"loss": mean_loss(values), **self._metric_results(state.paired(values))}
+            given = [value for _, value in state.paired(values)]
+            found = private.call_flat(traced(), given) if is_traced else results(given)
+            plain = {name: np.asarray(value).tolist() for name, value in found.items()}
+            return {"loss": mean_loss(values), **plain}
 
         def metric_values(values: Mapping[Segment, np.ndarray]) -> list[tuple[Any, Any]]:
             tracker, weight = self._loss_tracker, float(values[WEIGHT])
@@ -223,15 +236,16 @@ class ObjectiveStep(FrontEnd):
             return StepPlan([phase], totals)
         return self._training_plan(lambda _: [phase], totals)
 
-    def _metric_results(self, mapping: Mapped) -> dict[str, Any]:
-        """Each metric's value, were its variables to hold those of `mapping`."""
-        values: dict[str, Any] = {}
-        with private.outside_strategy(), keras.StatelessScope(mapping):
+    def _metric_results(
+        self, variables: Sequence[keras.Variable], values: Sequence[Any]
+    ) -> Mapping[str, Any]:
+        """Each metric's result, in order, were its `variables` to hold `values`."""
+        results: dict[str, Any] = collections.OrderedDict()  # A trace would sort a dict.
+        with private.outside_strategy(), keras.StatelessScope(zip(variables, values, strict=True)):
             for metric in self._all_metrics():
                 result = metric.result()
-                named = result if isinstance(result, dict) else {metric.name: result}
-                values |= {k: keras.ops.convert_to_numpy(v).tolist() for k, v in named.items()}
-        return values
+                results |= result if isinstance(result, dict) else {metric.name: result}
+        return results
 
 
 def _times(gradient: Any, variable: keras.Variable, factor: tf.Tensor) -> Any:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from neurst_like.data.feed import host_tensor
 from neurst_like.step.core.layout import Segment
 from neurst_like.step.core.merge import Across
 from neurst_like.step.graphs.traced import Traced
@@ -64,7 +65,7 @@ class MetricState:
     ) -> list[tuple[keras.Variable, tf.Tensor]]:
         """Each variable, with its value after the batches of `totals`."""
         return [
-            (variable, tf.cast(totals[segment] + offset, variable.dtype))
+            (variable, host_tensor(totals[segment] + offset, tf.as_dtype(variable.dtype)))
             for variable, segment, offset in zip(
                 self.variables, self.segments, self._offsets, strict=True
             )
