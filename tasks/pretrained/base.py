@@ -14,10 +14,10 @@ from neurst_like.api.source import Source
 from neurst_like.api.task import Task
 from neurst_like.errors import ConfigError
 from neurst_like.readers import read_text
-from neurst_like.readers.files import Locations, find
+from neurst_like.readers.files import Locations
 from neurst_like.readers.indexed import Indexed, LookUp, summaries_of
 from neurst_like.readers.store import key_of
-from neurst_like.readers.tables.columns import SUFFIXES
+from neurst_like.readers.tables.columns import holds_tables
 from neurst_like.readers.text.columns import read_text_columns
 from neurst_like.tasks import unicode
 from neurst_like.tasks.inference import TEXT, Outputs, traced, with_cut_marks
@@ -90,7 +90,7 @@ class PretrainedTask(Task):
 
     def raw_inputs(self, path: str, column: str) -> Source:
         """A table's `column`, or else the lines of text files."""
-        if not is_table(path):
+        if not holds_tables(path):
             return read_text(path, encoding=self.encoding)
         table = read_text_columns(path, [column], encoding=self.encoding)
         assert table is not None
@@ -107,7 +107,3 @@ class PretrainedTask(Task):
 
     def use_assets(self, assets: Mapping[str, bytes]) -> None:
         self.tokenizer = Tokenizer(assets)
-
-
-def is_table(path: Locations) -> bool:
-    return any(file.suffix in SUFFIXES for file in find(path))

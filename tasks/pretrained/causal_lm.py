@@ -16,11 +16,11 @@ from neurst_like.readers.files import Locations, find
 from neurst_like.readers.indexed import Indexed, summaries_of
 from neurst_like.readers.listings import TextTable
 from neurst_like.readers.tables.cells import column_name
-from neurst_like.readers.tables.columns import table_files
+from neurst_like.readers.tables.columns import holds_tables, table_files
 from neurst_like.readers.text.columns import read_text_columns
 from neurst_like.tasks.common import json_asset, json_bytes, split_of
 from neurst_like.tasks.inference import CUT, Columns, Outputs, Predictor, traced, unmarked
-from neurst_like.tasks.pretrained.base import PretrainedTask, is_table
+from neurst_like.tasks.pretrained.base import PretrainedTask
 from neurst_like.tasks.pretrained.presets import keras_hub
 from neurst_like.tasks.pretrained.tokenizer import between, padded
 from neurst_like.tasks.settings import require_counts
@@ -67,7 +67,7 @@ class CausalLMTask(PretrainedTask):
 
     @functools.cached_property
     def has_prompts(self) -> bool:
-        if not is_table(self.path):
+        if not holds_tables(self.path):
             return False
         columns = (self._text, self._prompt, self._answer)
         table = TextTable(table_files(self.path)[0], columns, encoding=self.encoding)
@@ -91,7 +91,7 @@ class CausalLMTask(PretrainedTask):
                     f"CausalLMTask.max_length, which is {self.max_length}."
                 )
         else:
-            parts = [tokenizer.encoded(text, self._text if is_table(self.path) else None)]
+            parts = [tokenizer.encoded(text, self._text if holds_tables(self.path) else None)]
 
         def look_up(rows: np.ndarray) -> Batch:
             ids, roles = [], []
@@ -119,7 +119,8 @@ class CausalLMTask(PretrainedTask):
     def inputs(self, path: str) -> Source:
         """Tokenised here, since raw text would be given to the model's own preprocessor."""
         column = self._prompt if self.has_prompts else self._text
-        text, in_table, start = self.raw_inputs(path, column), is_table(path), self.tokenizer.start
+        text, in_table = self.raw_inputs(path, column), holds_tables(path)
+        start = self.tokenizer.start
         prompts = self.tokenizer.encoded(text, column if in_table else None, self._suffix)
 
         most = self.max_length + 1  # So that `_generate` sees which prompts are too long.
@@ -165,7 +166,7 @@ class CausalLMTask(PretrainedTask):
         return self._separator if self.has_prompts else ""
 
     def _read(self, split: str) -> Source | None:
-        if is_table(self.path):
+        if holds_tables(self.path):
             columns = [self._prompt, self._answer] if self.has_prompts else [self._text]
             return read_text_columns(self.path, columns, split, encoding=self.encoding)
         paths = [file.path for file in splits.corpus_files(find(self.path), split)]

@@ -14,10 +14,10 @@ from neurst_like.api.source import Batch, Source
 from neurst_like.errors import ConfigError
 from neurst_like.readers.files import Locations
 from neurst_like.readers.indexed import in_order
+from neurst_like.readers.tables.columns import holds_tables
 from neurst_like.readers.text.columns import TextSource, read_text_columns
 from neurst_like.tasks.common import split_of
 from neurst_like.tasks.inference import Columns, Outputs
-from neurst_like.tasks.pretrained.base import is_table
 from neurst_like.tasks.pretrained.encoder import EncoderTask, without_empty_rows
 from neurst_like.tasks.pretrained.pairs import PairColumns, partners
 
@@ -119,7 +119,7 @@ class EmbeddingTask(EncoderTask):
         return {"accuracy": float(np.mean(hits))} if hits else {}
 
     def inputs(self, path: str) -> Source:
-        column = self._named.text_in(path, self.encoding) if is_table(path) else ""
+        column = self._named.text_in(path, self.encoding) if holds_tables(path) else ""
         return self.raw_inputs(path, column)
 
     def outputs(self, model: keras.Model, x: Any) -> Outputs:

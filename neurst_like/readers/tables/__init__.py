@@ -1,1 +1,1 @@
-"""CSV, TSV and Parquet."""
+"""CSV, TSV, Parquet and JSON."""

@@ -1,4 +1,4 @@
-"""A CSV or Parquet file as chunks of columns, so that both go through the same rules."""
+"""A CSV, Parquet or JSON file as chunks of columns, so that all go through the same rules."""
 
 import collections
 import urllib.parse
@@ -12,20 +12,35 @@ from neurst_like.readers.files import File, Locations, find
 from neurst_like.readers.splits import folder_split
 from neurst_like.readers.summary import UNNAMED, Findings, named_as
 from neurst_like.readers.tables import cells
+from neurst_like.readers.tables.json_records import JsonRecords
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab")
 SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".pq", ".parq")
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+_WORKBOOK_STARTS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")  # Some programs give text such a name.
 _SPLIT_COLUMNS = ("split", "subset")
 _SPARK_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 Chunk = tuple[np.ndarray, dict[str, Any]]  # Some rows' numbers, and a `Column` for each name.
 
 
+def holds_tables(path: Locations) -> bool:
+    """Whether its files are named as tables, and so are not plain text."""
+    suffixes = {file.suffix for file in find(path)}
+    known = (*SUFFIXES, *JSON_LINES_SUFFIXES, *_WORKBOOK_SUFFIXES)
+    return suffixes == {".json"} or not suffixes.isdisjoint(known)
+
+
 def table_files(path: Locations, findings: Findings | None = None) -> list[File]:
+    """Beside other tables, JSON is more likely a log or a description than a part of them."""
+
     def is_table(file: File) -> bool:
         return file.suffix in SUFFIXES or file.path.split("/")[-1].startswith("part-")
 
-    tables = named_as(find(path), is_table, findings or Findings())
+    files = find(path)
+    fits = is_table if any(map(is_table, files)) else lambda f: f.suffix in JSON_LINES_SUFFIXES
+    tables = named_as(files, fits, findings or Findings())
     return [f for f in tables if f.size] or tables  # Spark writes a file for an empty partition.
 
 
@@ -45,17 +60,9 @@ class TableFile:
         header: bool | None = None,
         split: str | None = None,
     ) -> None:
-        # Only now, since every job imports the readers, and pyarrow takes time and memory.
-        from neurst_like.readers.tables.delimited import Delimited
-        from neurst_like.readers.tables.parquet import Parquet
-
-        with file.open() as stream:
-            is_parquet = stream.read(4) == b"PAR1" or file.suffix == ".parquet"
         self.file, self.findings = file, (findings := findings or Findings())
         wanted = set(map(cells.column_name, expected))
-        stored: Any = (
-            Parquet(file) if is_parquet else Delimited(file, encoding, wanted, findings, header)
-        )
+        stored = _opened(file, encoding, wanted, findings, header)
         self.stored, self._places = stored, {name: i for i, name in enumerate(stored.names)}
         self.findings.add(UNNAMED, file.path, stored.names.count(""))
         folders = [part.partition("=") for part in file.name.split("/")[:-1] if "=" in part]
@@ -116,3 +123,22 @@ class TableFile:
             ours = np.array([folder_split(text) == self._split for text in texts])[indices]
             if ours.any():
                 yield numbers[ours], [Column(array).values.filter(ours) for array in arrays]
+
+
+def _opened(
+    file: File, encoding: str | None, wanted: set[str], findings: Findings, header: bool | None
+) -> Any:
+    """The reader of the file's format."""
+    # Only now, since every job imports the readers, and pyarrow takes time and memory.
+    from neurst_like.readers.tables.delimited import Delimited
+    from neurst_like.readers.tables.parquet import Parquet
+
+    if file.suffix in (".json", *JSON_LINES_SUFFIXES):
+        return JsonRecords(file, encoding)
+    with file.open() as stream:
+        start = stream.read(4)
+    if start == b"PAR1" or file.suffix == ".parquet":
+        return Parquet(file)
+    if file.suffix in _WORKBOOK_SUFFIXES and start in _WORKBOOK_STARTS:
+        raise ConfigError(f"{file.path} is a spreadsheet's workbook. Save its sheet as CSV.")
+    return Delimited(file, encoding, wanted, findings, header)

@@ -1,4 +1,4 @@
-"""CSV, TSV and Parquet tables as sources of raw values."""
+"""CSV, TSV, Parquet and JSON tables as sources of raw values."""
 
 import collections
 from collections.abc import Callable, Collection, Sequence

@@ -1,0 +1,84 @@
+"""JSON Lines, and JSON files with a list of records, as columns of text."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from neurst_like.errors import ConfigError
+from neurst_like.readers.decoding import read_lines
+from neurst_like.readers.files import File
+from neurst_like.readers.tables import cells
+
+_ADVICE = "Give one object for each row, as pandas does with orient='records'."
+# Numbers stay as they are spelt, so that they follow the same rules as a CSV's.
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
+
+
+class JsonRecords:
+    """One file. It offers what `Delimited` does. A key that a record lacks is an empty cell."""
+
+    has_header = True
+    separator = ""
+
+    def __init__(self, file: File, encoding: str | None) -> None:
+        self._file, self._encoding = file, encoding
+        first = next((line for _, line in self._lines() if line.strip()), "")
+        self._is_list = file.suffix == ".json" and first.lstrip().startswith("[")
+        self.header = list(dict.fromkeys(key for _, record in self._records() for key in record))
+        if not self.header:
+            raise ConfigError(f"{file.path} is empty. Check the path.")
+        self.names = [cells.column_name(name) for name in self.header]
+
+    def where(self, number: int) -> str:
+        return f"{self._file.path}, {'record' if self._is_list else 'line'} {number}"
+
+    def batches(self, indices: Sequence[int], _: bool) -> Iterator[tuple[Any, list[Any]]]:
+        keys, records = [self.header[index] for index in indices], self._records()
+        while batch := dict(itertools.islice(records, 200 + 400_000 // len(self.header))):
+            columns = [[self._cell(n, key, each) for n, each in batch.items()] for key in keys]
+            yield np.array([*batch]), columns
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        return enumerate(read_lines(self._file, self._encoding, cr_ends_line=False), 1)
+
+    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        if self._is_list:
+            found: Any = enumerate(self._parsed("".join(line for _, line in self._lines()), 1), 1)
+        else:
+            found = (
+                (n, self._parsed(line.strip(), n)) for n, line in self._lines() if line.strip()
+            )
+        for number, record in found:
+            if not isinstance(record, dict):
+                raise ConfigError(f"{self.where(number)} is not a JSON object. {_ADVICE}")
+            yield number, record
+
+    def _parsed(self, text: str, first_line: int) -> Any:
+        try:
+            return _DECODER.decode(text)
+        except (json.JSONDecodeError, RecursionError) as error:
+            line = first_line + getattr(error, "lineno", 1) - 1
+            cause = getattr(error, "msg", "it is nested too deeply")
+            raise ConfigError(
+                f"{self._file.path}, line {line} is not JSON, or is cut off ({cause}). {_ADVICE}"
+            ) from error
+
+    def _cell(self, number: int, key: str, record: dict[str, Any]) -> str:
+        value = record.get(key)
+        if isinstance(value, dict | list):
+            raise ConfigError(
+                f"{self.where(number)}: '{key}' holds a JSON list or object, which is neither a "
+                f"number nor text. Flatten it, or list it in `exclude`. {_ADVICE}"
+            )
+        text = "" if value is None else str(value)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ConfigError(
+                f"{self.where(number)}: '{key}' has half of a character, as where an emoji was "
+                "cut in two. Remove that escape."
+            ) from error
+        return text
