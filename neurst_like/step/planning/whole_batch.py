@@ -13,7 +13,7 @@ from neurst_like.step.graphs import xla
 from neurst_like.step.graphs.traced import Traced
 from neurst_like.step.graphs.user_lines import users_line
 from neurst_like.step.planning.capture import Capture, stray, tensors_of
-from neurst_like.step.tracing import direct_reads
+from neurst_like.step.tracing import direct_reads, python_draws
 
 Code = Callable[[Sequence[tuple[keras.Variable, Any]], Any, tf.Tensor], tuple[Capture, Mapping]]
 """A step. It takes variables with their values, a batch and a key, and also gives its logs."""
@@ -48,7 +48,7 @@ class WholeBatch:
             self.starts, self.metrics_before = values[: len(variables)], values[len(variables) :]
             mapping = list(zip([*variables, *metrics], values, strict=True))
             # A tf.function of the model's own would hide its assignments in a graph of its own.
-            with xla.running_eagerly(True):
+            with xla.running_eagerly(True), python_draws.seeded(parameters.options.seed):
                 self.capture, self._logs = code(mapping, spec.nest(arrays), key)
             self.metrics_after = [self.capture.state_mapping[id(each)] for each in metrics]
 

@@ -1,5 +1,6 @@
 """Each family in `keras.applications`: its smallest member, up to the end of an early block."""
 
+import copy
 import functools
 import inspect
 
@@ -39,7 +40,7 @@ def _config(family):
 
 
 def _model(family):
-    config = _config(family)
+    config = copy.deepcopy(_config(family))  # Loading takes it apart.
     keras.utils.set_random_seed(1)
     model = keras.saving.deserialize_keras_object(config)
     for layer in model.layers:

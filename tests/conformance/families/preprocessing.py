@@ -150,7 +150,8 @@ CASES = [
     _augmenting(each("RandomElasticTransform")),
     _augmenting(each("MixUp CutMix")),
     _augmenting(each("RandAugment")),
-    _augmenting(each("AugMix", num_chains=1, chain_depth=1)),
+    # It picks its operations in Python, once for each trace, so steps show no distribution of them.
+    _augmenting(each("AugMix", num_chains=2, chain_depth=1), one_step=True),
     _augmenting(each("Mosaic"), needs="keras.layers.Mosaic"),
     _on_images("with labels", {n: _with_labels(n) for n in ("MixUp", "CutMix")}, is_random=True),
     _on_images("with boxes", {"RandomFlip": _with_boxes("RandomFlip")}, is_random=True),
