@@ -29,7 +29,7 @@ def scramble(*words: int | np.ndarray) -> np.ndarray:
 
 def step_keys(seed: int, steps: np.ndarray, training: bool = True) -> np.ndarray:
     """Two 31-bit words for each step or evaluated batch, from which it draws all it needs."""
-    bits = scramble(seed, -1 if training else -2, steps)
+    bits = scramble(seed, -1 if training else -2, steps[0] if len(steps) == 1 else steps)
     halves = np.stack([bits >> np.uint64(32), bits], axis=-1)
     return (halves & np.uint64(0x7FFFFFFF)).astype(np.int64)
 

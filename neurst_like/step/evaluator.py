@@ -1,6 +1,7 @@
 """Scores batches, with a result that no replica count changes."""
 
 import concurrent.futures
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -80,19 +81,28 @@ class Scores:
 
     Attributes:
         is_sequential: Whether a metric's state is carried, so that each process scores every batch.
+        count: The batches so far.
         latest: The last batch's totals.
     """
 
     def __init__(self, format: TotalsFormat) -> None:
-        self.sums = UnroundedSum(format.layout.size)
+        self.count = 0
         self.others: list[tuple[int, list[float]]] = []
         self.is_sequential = bool(format.is_carried.any())
         self.latest = format.empty().array
         self._kept = format.is_needed_by_batch
+        self._earlier = UnroundedSum(format.layout.size)  # Of all batches but the latest.
+
+    def dumped_sums(self) -> list[Any]:
+        sums = copy.deepcopy(self._earlier)
+        if self.count:
+            sums.add(self.latest)
+        return sums.dump()
 
     def add(self, score: Score) -> None:
-        self.sums.add(score.vector)
-        self.latest = score.vector
+        if self.count:
+            self._earlier.add(self.latest)
+        self.latest, self.count = score.vector, self.count + 1
         if self._kept.any():
             self.others.append((score.number, score.vector[self._kept].tolist()))
 
@@ -145,8 +155,10 @@ class Evaluator:
 
     def finish(self, mine: Scores) -> Totals:
         """A collective: combines this process's scores with every other's."""
+        if mine.count == self._backend.topology.processes == 1:
+            return Totals(self._format, mine.latest)
         format, sums, others = self._format, UnroundedSum(self._format.layout.size), []
-        everyone = self._backend.peers.all_gather_object([mine.sums.dump(), mine.others])
+        everyone = self._backend.peers.all_gather_object([mine.dumped_sums(), mine.others])
         for dumped, theirs in everyone[:1] if mine.is_sequential else everyone:
             sums.merge(dumped)
             others += theirs

@@ -24,6 +24,8 @@ _ROUND_SECONDS = 0.25
 _ROUND_BYTES = 16 << 20
 _ROUND_STEPS = 128
 _WAIT_SECONDS = 0.01  # Nothing is computed while a round's batches are awaited.
+# Scoring keeps no activations, so by default its micro-batches are this many times training's.
+_SCORING_GAIN = 2
 _SHARD_HINT = "To give each rank data of its own, give `fit` a dataset from backend.shard_dataset."
 
 T = TypeVar("T")
@@ -313,16 +315,17 @@ class Rounds:
         return steps
 
     def _whole_batch(self, number: int, pieces: Pieces, spec: BatchSpec) -> Dealt:
-        parts, rows = [part for _, part in self._cut(pieces)], sum(map(rows_of, pieces))
+        parts = [part for _, part in self._cut(pieces, _SCORING_GAIN)]
+        rows = sum(map(rows_of, pieces))
         # A short last batch goes through the function that the others have needed.
-        is_whole = len(parts) == len(self._starts(self.first_rows)) - 1 == 1
+        is_whole = len(parts) == len(self._starts(self.first_rows, _SCORING_GAIN)) - 1 == 1
         size = self._size if len(pieces) == 1 else None
         return Dealt(number, parts, spec, Cutting(rows, None, size, is_whole, True))
 
-    def _cut(self, pieces: Pieces) -> Placed:
+    def _cut(self, pieces: Pieces, gain: int = 1) -> Placed:
         """A batch's micro-batches. One that spans two pieces is given as two."""
         ends = list(itertools.accumulate(map(rows_of, pieces), initial=0))
-        if (starts := self._starts(ends[-1])) == ends:
+        if (starts := self._starts(ends[-1], gain)) == ends:
             return list(zip(starts, pieces, strict=False))
         return [
             (max(start, begin), take(piece, slice(max(start - begin, 0), stop - begin)))
@@ -331,7 +334,7 @@ class Rounds:
             if begin < stop and end > start
         ]
 
-    def _starts(self, rows: int) -> list[int]:
+    def _starts(self, rows: int, gain: int) -> list[int]:
         size, count, replicas = self._size, self._count, self._backend.size
         if size and count and rows > size * count:
             raise ConfigError(
@@ -341,7 +344,7 @@ class Rounds:
         if self.sharded:  # The batch is one process's part, so it gets that part of the count.
             count = count and -(-count // self._backend.topology.processes)
             replicas = len(self._backend.devices)
-        return Cut.of(rows, size, count, replicas).starts
+        return Cut.of(rows, size, count, -(-replicas // gain)).starts
 
     def _own_part(self, batches: list[_Step]) -> list[list[Placed]]:
         """For each batch, the decoded micro-batches of each replica in this process."""
