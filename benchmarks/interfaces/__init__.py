@@ -79,9 +79,10 @@ def _start() -> None:
 def _loads(options: argparse.Namespace, kinds: Sequence[str]) -> None:
     kinds = [kind for kind in kinds if kind in INDEXABLE]
     found = _job(options.backend, options.replicas, "loads:counted", kinds=kinds)
-    for name, (_, examples, ratio) in found[0].items():
+    for name, (_, examples, *speeds) in found[0].items():
         loads = sum(process[name][0] for process in found) / examples
-        figures = {"loads an example": round(loads, 3), "speed over loading alone": round(ratio, 2)}
+        figures = {"loads an example": round(loads, 3)}
+        figures |= {"speed over loading alone": round(speed, 2) for speed in speeds}
         print(json.dumps({name: figures}), flush=True)
 
 
@@ -92,7 +93,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices)
     parser.add_argument("--backend", default="horovod")
     parser.add_argument("--replicas", type=int, default=2, help="1 leaves out the second job")
-    parser.add_argument("--rounds", type=int, default=3, help="timed passes; the median counts")
+    parser.add_argument("--rounds", type=int, default=2, help="timed passes; the median counts")
     parser.add_argument("--batches", type=int, help="in a pass, in place of each size's own")
     options = parser.parse_args()
     missing = {kind for kind, name in _PACKAGES.items() if not importlib.util.find_spec(name)}

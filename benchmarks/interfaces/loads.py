@@ -54,7 +54,7 @@ def _loader(kind: str, examples: _SlowExamples) -> Any:
 
 
 def counted(backend: Backend, _: object, kinds: Sequence[str]) -> dict[str, list[float]]:
-    """For each call and loader: its loads, the examples used, and its speed over a bare loop's."""
+    """For each call and loader: its loads, the examples used, and any speed over a bare loop's."""
     examples, found = _SlowExamples(), {}
     started = time.perf_counter()
     for index in range(len(examples)):
@@ -64,12 +64,13 @@ def counted(backend: Backend, _: object, kinds: Sequence[str]) -> dict[str, list
     for call in ("fit", "evaluate"):
         one_pass(call, model, _SIZE.arrays, _SIZE)  # It traces the step.
         for kind in kinds:
+            loader = _loader(kind, examples)
             examples.loads, started = 0, time.perf_counter()
-            one_pass(call, model, _loader(kind, examples), _SIZE)
+            one_pass(call, model, loader, _SIZE)
             seconds = time.perf_counter() - started
             found[f"{call}, {kind}"] = [examples.loads, len(examples), alone / seconds]
     for kind in kinds:
         examples.loads = 0
-        ends = train(_SIZE, _loader(kind, examples), 3)
-        found[f"Trainer, {kind}"] = [examples.loads, 3 * len(examples), 2 * alone / np.ptp(ends)]
+        train(_SIZE, _loader(kind, examples), 1)  # Its time would be mostly tracing.
+        found[f"Trainer, {kind}"] = [examples.loads, len(examples)]
     return found
