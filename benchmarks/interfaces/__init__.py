@@ -82,7 +82,8 @@ def _loads(options: argparse.Namespace, kinds: Sequence[str]) -> None:
     for name, (_, examples, *speeds) in found[0].items():
         loads = sum(process[name][0] for process in found) / examples
         figures = {"loads an example": round(loads, 3)}
-        figures |= {"speed over loading alone": round(speed, 2) for speed in speeds}
+        if speeds:
+            figures["speed over loading alone"] = round(speeds[0], 2)
         print(json.dumps({name: figures}), flush=True)
 
 
