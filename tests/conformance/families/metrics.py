@@ -26,7 +26,7 @@ class Largest(keras.Metric):
         self.most.assign(ops.maximum(self.most, ops.max(ops.abs(y_true - y_pred))))
 
     def result(self):
-        return self.most
+        return ops.copy(self.most)  # Keras would log the variable, which validation then changes.
 
 
 class Smoothed(Largest):
