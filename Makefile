@@ -2,6 +2,7 @@ PYTHON ?= python3
 BACKEND ?= horovod
 VENV ?= .venv
 WORKERS ?= 3
+EXTRAS ?= dev
 BIN = $(VENV)/bin
 
 .PHONY: setup train test test-cluster test-gpu lint bench
@@ -11,7 +12,7 @@ setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
 train: setup
