@@ -55,6 +55,8 @@ def _train(options: argparse.Namespace) -> None:
     for number, batch in enumerate(itertools.cycle(batches(options.case)), 1):
         data = x[batch.reshape(count, -1)], y[batch.reshape(count, -1)]
         state, loss = step(*state, *(jax.device_put(data, split) if mesh.size > 1 else data))
+        if mesh.size > 1:  # With several steps in flight, its all-reduce can deadlock.
+            loss.block_until_ready()
         if number % CASES[options.case].window == 0:
             print(f"step {number}/ loss {float(loss):.4f}", flush=True)
 
