@@ -109,6 +109,7 @@ class Assembler:
         if wants_xla and self._jit_compile == "auto":
             traced = [each.contribution.function for each in passes] + [contribution.function]
             wants_xla = all(xla.should_help(parameters.model, function) for function in traced)
+            fuses = fuses and (wants_xla or xla.helps_update_alone(plan.trained))
         wants_xla = wants_xla and all(map(self._compile_pass, passes))
         contribute, overlaps = self._compiled(reader, contribution, wants_xla)
         so_far = [*contribution.reducers, *(r for each in earlier for r in each.reducers)]

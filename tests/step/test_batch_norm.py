@@ -85,6 +85,12 @@ def test_groups_may_span_replicas_and_share_a_micro_batch(model, size, replicas,
     assert_close(found[0], expected[0])
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_under_mixed_precision_the_statistics_are_those_of_keras(replicas):
+    case = MODELS["images"](lambda **more: layers.BatchNormalization(dtype="mixed_float16", **more))
+    assert_close(case.by_us(InMemory(replicas))[0], case.by_keras()[0], within=2e-4)
+
+
 def test_the_rows_of_one_example_are_in_one_group_wherever_they_lie():
     def middle():
         doubled = Does(lambda x: tf.concat([x, x * x], 0))

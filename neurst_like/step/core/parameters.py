@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
@@ -35,6 +35,13 @@ Compute = Callable[[int], tuple[Update, Carried]]
 Tensors = Sequence[tf.Tensor]
 
 
+class Options(clipping.Limits, Protocol):
+    """What the core needs of `StepOptions`, which it may not import."""
+
+    @property
+    def seed(self) -> int: ...
+
+
 class Parameters:
     """Replicated parameters: every replica has all weights, and makes the same update to its copy.
 
@@ -47,7 +54,7 @@ class Parameters:
 
     tables: Sequence[keras.Variable] = ()
 
-    def __init__(self, model: keras.Model, backend: Backend, options: clipping.Limits) -> None:
+    def __init__(self, model: keras.Model, backend: Backend, options: Options) -> None:
         self.model = model
         self.backend = backend
         self.options = options

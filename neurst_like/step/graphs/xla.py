@@ -21,6 +21,7 @@ from neurst_like.step.graphs.user_lines import users_line
 Function = Callable[..., Any]
 
 _LEAST_VALUES = 50_000
+_MOST_WEIGHTS = 64
 _UNSEEDED = ("Random", "TruncatedNormal", "Multinomial", "ParameterizedTruncatedNormal", "Rng")
 _UNSEEDED += ("SampleDistortedBoundingBox", "StatefulRandom")  # type: ignore[assignment]
 
@@ -97,6 +98,15 @@ def should_help(model: keras.Model, function: Any) -> bool:
 def helps_update(trained: Sequence[keras.Variable]) -> bool:
     """XLA fuses an optimizer's many passes over memory, which matters only for enough values."""
     return sum(weight.shape.num_elements() for weight in trained) >= _LEAST_VALUES
+
+
+def helps_update_alone(trained: Sequence[keras.Variable]) -> bool:
+    """Whether the update is still worth compiling when the gradient is not.
+
+    On a CPU the update is a small part of a deep network's step, and each weight adds to the time
+    and the memory of compiling: EfficientNetB0's take seconds and a gigabyte.
+    """
+    return len(trained) <= _MOST_WEIGHTS or bool(tf.config.get_visible_devices("GPU"))
 
 
 def try_compiled(function: Function, arguments: Sequence[Any], required: bool) -> bool:

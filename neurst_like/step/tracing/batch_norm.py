@@ -123,7 +123,7 @@ def _suits_kernel(layer: Any, inputs: tf.Tensor) -> bool:
     """
     is_plain = not (getattr(layer, "renorm", False) or private.has_own_moments(layer))
     has_channels_last = len(inputs.shape) == 4 and layer.axis in (-1, 3)
-    is_float32 = inputs.dtype == tf.float32 and layer.compute_dtype == layer.dtype == "float32"
+    is_float32 = inputs.dtype.is_floating and inputs.dtype.size <= 4 and layer.dtype == "float32"
     return (
         is_plain and has_channels_last and is_float32 and not tf.config.get_visible_devices("GPU")
     )
@@ -132,7 +132,7 @@ def _suits_kernel(layer: Any, inputs: tf.Tensor) -> bool:
 def _fused(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
     channels = layer.moving_mean.shape
     outputs, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
-        x=inputs,
+        x=tf.cast(inputs, tf.float32),  # As Keras does under mixed precision.
         scale=tf.convert_to_tensor(layer.gamma) if layer.scale else tf.ones(channels),
         offset=tf.convert_to_tensor(layer.beta) if layer.center else tf.zeros(channels),
         mean=[],
@@ -143,7 +143,7 @@ def _fused(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
     # The kernel reports the unbiased variance, and Keras keeps the biased one.
     count = tf.cast(tf.reduce_prod(tf.shape(inputs, tf.int64)[:3]), tf.float32)
     _follow(layer, mean, variance * ((count - 1) / count))
-    return outputs
+    return tf.cast(outputs, layer.compute_dtype)
 
 
 def _follow(layer: Any, mean: tf.Tensor, variance: tf.Tensor) -> None:
