@@ -25,6 +25,7 @@ COMMANDS = {
     "run": "Run a Keras or Horovod script on a backend.",
     "parity": "Check a task or a script against Keras, on each backend and over a resume.",
     "tune": "Time a task on each installed backend, and print the fastest settings.",
+    "list": "Show the bundled configs, and gin's names with their parameters.",
     "install": "Build a native engine into this environment.",
     "doctor": "Say what is installed, what works, and how to fix the rest.",
 }

@@ -3,7 +3,8 @@
 import copy
 import functools
 import inspect
-from types import ModuleType
+from collections.abc import Callable
+from typing import Any
 
 import gin
 import keras
@@ -36,7 +37,7 @@ def scaled_rate(rate: float, per_examples: int) -> float:
     return float(rate * batch / per_examples)
 
 
-_OURS = (
+_OURS: tuple[Callable[..., Any], ...] = (
     *(Trainer, SupervisedTask, KerasTask, DataService, digits_data, digits_model),
     *(WarmUp, InverseSquareRoot, scaled_rate, StopAtTarget, KeepBest, WarmStart, Pruning),
     *(SixteenBits, PowerSGD, LocalSteps, LoRA),
@@ -53,14 +54,16 @@ _KERAS = {
 }
 
 
+def names() -> dict[str, Callable[..., Any]]:
+    """Ours by their short names, and Keras's by their full ones."""
+    found: dict[str, Callable[..., Any]] = {target.__name__: target for target in _OURS}
+    for path, module in _KERAS.items():
+        found |= {f"{path}.{n}": item for n, item in vars(module).items() if inspect.isclass(item)}
+    return found
+
+
 @functools.cache
 def register() -> None:
-    for target in _OURS:
-        gin.external_configurable(target, module="neurst_like")
-    for path, module in _KERAS.items():
-        for name, target in _classes(module):
-            gin.external_configurable(target, name, module=path)
-
-
-def _classes(module: ModuleType) -> list[tuple[str, type]]:
-    return [(name, item) for name, item in vars(module).items() if inspect.isclass(item)]
+    for full_name, target in names().items():
+        module, _, name = full_name.rpartition(".")
+        gin.external_configurable(target, name, module=module or "neurst_like")
