@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,12 +19,17 @@ def held_for_workers(folder: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Makes `folder` and locks it. The kernel lets go when the process ends, however it ends."""
+def locked(folder: Path, is_new: bool = False) -> Iterator[None]:
+    """Makes `folder` and locks it. The kernel lets go when the process ends, however it ends.
+
+    If the block fails before it has written anything, a folder that was made for it goes again.
+    `is_new` says that the caller has just made it.
+    """
     if os.environ.get(_HELD) == str(folder.resolve()):
         yield
         return
     try:
+        is_new = is_new or not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".lock").open("a+b", buffering=0)
     except OSError as error:
@@ -46,4 +52,15 @@ def locked(folder: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):  # This only names the owner; the disk may be full.
             file.truncate(0)
             file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
-        yield
+        try:
+            yield
+        except BaseException as error:
+            if is_new and _holds_nothing(folder, error):
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+
+def _holds_nothing(folder: Path, error: BaseException) -> bool:
+    """Logs count only if the error sends the user to them."""
+    spare = {".lock"} if str(folder / "logs") in str(error) else {".lock", "logs"}
+    return all(path.name in spare for path in folder.glob("*"))

@@ -58,7 +58,7 @@ def run(name: str, values: flags.FlagValues, arguments: list[str]) -> int:
     if name == "train":
         options.read_config(values)  # Refuses a bad config before a folder is made.
         model_dir = values.model_dir or str(train.new_folder(Path(values.gin_file[0]).stem))
-        commands.train(request, values.gin_file, values.gin_param, model_dir)
+        commands.train(request, values.gin_file, values.gin_param, model_dir, not values.model_dir)
     elif arguments:
         commands.run_script(request, arguments[0], arguments[1:])
     else:

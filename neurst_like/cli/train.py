@@ -53,14 +53,15 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     if not options.is_chief(values):
         launch(_job(values, config, Path()), Console())  # Only rank 0 uses the folder.
         return 0
-    model_dir = values.model_dir or _default_folder(values)
+    named = values.model_dir or _schedulers_folder(values)
+    model_dir = named or str(new_folder(Path(values.gin_file[0]).stem))
     keep = config.value("Trainer.keep_checkpoints", store.KEEP)
     with (
         contextlib.ExitStack() as until_uploaded,
         keeping_members(),
         contextlib.closing(Console(model_dir)) as console,
         working_folder(model_dir, keep, console.warn) as folder,
-        lock.locked(folder),
+        lock.locked(folder, is_new=not named),
     ):
         trust.record(model_dir, config)
         job = _job(values, config, folder, environment=lock.held_for_workers(folder))
@@ -91,7 +92,7 @@ def _job(values: flags.FlagValues, config: Config, folder: Path, **fields: Any) 
     )
 
 
-def _default_folder(values: flags.FlagValues) -> str:
+def _schedulers_folder(values: flags.FlagValues) -> str | None:
     stem = Path(values.gin_file[0]).stem
     if options.cluster(values).launcher == "slurm" and (job := slurm.requeued_as(os.environ)):
         # A requeued job must find its folder again, and two srun steps that train different
@@ -99,7 +100,7 @@ def _default_folder(values: flags.FlagValues) -> str:
         params = list(map(redact_gin, values.gin_param))  # A token may be renewed in between.
         command = zlib.crc32(repr([values.backend, values.gin_file, params]).encode())
         return f"runs/{stem}-slurm{job}-{command:08x}"
-    return sagemaker.model_dir(os.environ) or str(new_folder(stem))
+    return sagemaker.model_dir(os.environ)
 
 
 def new_folder(name: str) -> Path:

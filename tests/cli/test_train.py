@@ -52,3 +52,12 @@ def test_tune_prints_the_fastest_settings_within_a_memory_budget(cli):
     fastest = "Fastest: --backend=single --replicas=1 --gin_param='Trainer.micro_batch_size = 2'"
     assert fastest in done.out
     assert "Not even a micro-batch of 1 fits" in cli(*flags, "--memory_megabytes=1").err
+
+
+@pytest.mark.parametrize("model_dir", [[], ["--model_dir=runs/new"]])
+def test_a_start_that_fails_leaves_no_empty_folder(cli, tmp_path, monkeypatch, model_dir):
+    monkeypatch.chdir(tmp_path)
+    done = cli("train", f"--gin_file={SMALL}", "--gin_param=Trainer.precision='half'", *model_dir)
+    assert done.status == 2
+    assert "precision must be" in done.err
+    assert not list(tmp_path.glob("runs/*"))

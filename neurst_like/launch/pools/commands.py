@@ -57,7 +57,10 @@ def train_on(
     return train(request, _listed(gin_file), _listed(gin_param), os.fspath(model_dir))
 
 
-def train(request: Request, files: list[str], params: list[str], model_dir: str) -> dict[str, Any]:
+def train(
+    request: Request, files: list[str], params: list[str], model_dir: str, is_new: bool = False
+) -> dict[str, Any]:
+    """`is_new` says that the caller has just made `model_dir`."""
     config = gin_files.read(files, params)
     keep = config.value("Trainer.keep_checkpoints", store.KEEP)
     require_positive(True, keep_checkpoints=keep or 0)
@@ -71,7 +74,7 @@ def train(request: Request, files: list[str], params: list[str], model_dir: str)
         contextlib.ExitStack() as until_uploaded,
         contextlib.closing(Console(model_dir)) as console,
         working_folder(model_dir, keep, console.warn) as folder,
-        lock.locked(folder),
+        lock.locked(folder, is_new),
     ):
         trust.record(model_dir, config)
         exact = config.value("Trainer.exact") is True
