@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
@@ -13,7 +14,7 @@ import tqdm
 from neurst_like.api.observer import Observer
 from neurst_like.redaction import redact
 
-_BAR = "step {n_fmt}/{total_fmt} |{bar}| {desc}{remaining} left"
+_BAR = "step {n_fmt}/{total_fmt} |{bar}| {desc}"
 _READER_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EIO)  # From a pipe, a socket, a terminal.
 
 
@@ -24,6 +25,8 @@ class Console(Observer):
         self._model_dir = model_dir
         self._bar: Any = None
         self._last_step = 0
+        self._began = time.monotonic()
+        self._first_progress: tuple[int, float] | None = None  # A step, and its time.
 
     def emit(self, event: str, **fields: Any) -> None:
         getattr(self, f"_{event}")(**fields)
@@ -41,15 +44,17 @@ class Console(Observer):
 
     def _start(self, step: int, last_step: int, devices: Sequence[str] = (), **_: Any) -> None:
         self.close()
-        self._last_step = last_step
+        self._last_step, self._first_progress = last_step, None
         if devices:
             self._notice(f"Devices: {_grouped(devices)}.")
 
     def _progress(self, step: int, loss: float, examples_per_second: float) -> None:
+        # The time left is reckoned from here, so that compiling doesn't count towards it.
+        self._first_progress = self._first_progress or (step, time.monotonic())
         if not _on_terminal():
             return
-        text = f"loss {loss:.4g}, {examples_per_second:,.0f} examples/s, "
-        if self._bar is None:  # Only now, so that compiling doesn't count towards the time left.
+        text = f"loss {loss:.4g}, {examples_per_second:,.0f} examples/s; {self._times(step)}"
+        if self._bar is None:
             self._bar = tqdm.tqdm(
                 desc=text,
                 total=self._last_step,
@@ -64,11 +69,21 @@ class Console(Observer):
         self._bar.update(step - self._bar.n)
 
     def _record(self, values: dict[str, Any]) -> None:
-        shown = {name: value for name, value in values.items() if name != "step"}
+        step = values["step"]
+        shown = {k: v for k, v in values.items() if k not in ("step", "elapsed_seconds")}
         if _on_terminal():
             shown = {name: value for name, value in shown.items() if name.startswith("val_")}
         if shown:
-            self._notice(f"step {values['step']}/{self._last_step}: {listed(shown)}")
+            self._notice(f"step {step}/{self._last_step}: {listed(shown)}; {self._times(step)}")
+
+    def _times(self, step: int) -> str:
+        """Such as "02:10 spent, 1:14:05 left"."""
+        now, shown = time.monotonic(), tqdm.tqdm.format_interval
+        first_step, then = self._first_progress or (step, now)
+        left = "?"
+        if step > first_step:
+            left = shown((self._last_step - step) * (now - then) / (step - first_step))
+        return f"{shown(now - self._began)} spent, {left} left"
 
     def _finish(self, result: dict[str, Any], model_dir: str | None) -> None:
         self.close()

@@ -37,7 +37,7 @@ class MissingSecretError(ConfigError):
 
 
 class Stopped(TrainingError):
-    """A signal ended the run early, and its state has been saved."""
+    """A signal or `max_minutes` ended the run early, and its state has been saved."""
 
     exit_status = EXIT_STOPPED
 

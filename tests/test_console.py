@@ -46,3 +46,15 @@ def test_a_full_disk_is_still_an_error(monkeypatch):
     with pytest.raises(OSError, match="No space"), open("/dev/full", "w") as full:
         monkeypatch.setattr(sys, "stdout", full)
         Console().notice("wanted")
+
+
+def test_a_line_shows_the_time_spent_and_left(capsys, monkeypatch):
+    now = 100
+    monkeypatch.setattr("neurst_like.console.time.monotonic", lambda: now)
+    console = Console()
+    console.emit("start", step=0, last_step=1000)
+    now += 60  # Compiling.
+    console.emit("progress", step=1, loss=0.5, examples_per_second=1.0)
+    now += 18
+    console.emit("record", values={"step": 10, "loss": 0.25, "elapsed_seconds": 77.0})
+    assert capsys.readouterr().out == "step 10/1000: loss 0.25; 01:18 spent, 33:00 left\n"

@@ -40,12 +40,13 @@ def chart(
     title: str,
     curves: Sequence[Curve],
     restarts: Sequence[tuple[int, str]],
-    last_step: int,
+    last: float,
     *,
+    unit: str = "step",
     from_zero: bool = False,
     may_be_log: bool = False,
 ) -> str:
-    """A figure. Each restart is a step and the CSS classes of its mark."""
+    """A figure by `unit`. Each restart is a step and the CSS classes of its mark."""
     curves = [dataclasses.replace(curve, points=_thinned(curve.points)) for curve in curves]
     values = [value for curve in curves for _, value in curve.points if value is not None]
     low, high = min(values, default=0), max(values, default=0)
@@ -53,18 +54,18 @@ def chart(
         y_axis = axes.logarithmic(low, high)
     else:
         y_axis = axes.linear(min(low, 0) if from_zero else low, high)
-    frame = _Frame(axes.steps(last_step), y_axis)
+    frame = _Frame(axes.steps(last), y_axis)
     parts = list(_grid(frame))
     for step, style in restarts:
         parts.append(f'<path class="restart {style}" d="M{frame.x(step)} {_TOP}V{_BOTTOM}"/>')
-    parts += [_drawn(curve, frame) for curve in curves]
+    parts += [_drawn(curve, frame, unit) for curve in curves]
     notes = ["log scale"] if y_axis.is_log else []
     if any(value is None for curve in curves for _, value in curve.points):
         notes.append("gaps are values that are not finite")
     name = escaped(title, 200)
     return (
         f"<figure><figcaption>{name} <small>{'; '.join(notes)}</small></figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{name} by step">'
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{name} by {unit}">'
         f"{''.join(parts)}</svg></figure>"
     )
 
@@ -93,7 +94,7 @@ def _grid(frame: _Frame) -> Iterator[str]:
         yield f'<text x="{frame.x(tick)}" y="{_BOTTOM + 19}" text-anchor="middle">{label}</text>'
 
 
-def _drawn(curve: Curve, frame: _Frame) -> str:
+def _drawn(curve: Curve, frame: _Frame, unit: str) -> str:
     path, dots = "", ""
     for _, segment in itertools.groupby(curve.points, lambda point: point[1] is None):
         finite = [(step, value) for step, value in segment if value is not None]
@@ -102,7 +103,7 @@ def _drawn(curve: Curve, frame: _Frame) -> str:
         if len(curve.points) <= _MAX_DOTS:
             dots += "".join(
                 f'<circle cx="{frame.x(step)}" cy="{frame.y(value)}" r="3">'
-                f"<title>{figure(value)} at step {step:,}</title></circle>"
+                f"<title>{figure(value)} at {unit} {round(step, 1):,}</title></circle>"
                 for step, value in finite
             )
     title = f"<title>{escaped(curve.label, 200)}</title>"

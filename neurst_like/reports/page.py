@@ -10,7 +10,7 @@ from neurst_like.errors import ConfigError
 from neurst_like.redaction import redact
 from neurst_like.reports import tables
 from neurst_like.reports.charts import Curve, chart
-from neurst_like.reports.runs import Run, read_run
+from neurst_like.reports.runs import ELAPSED, Run, read_run
 from neurst_like.reports.style import CSS, colour
 from neurst_like.reports.values import escaped
 
@@ -23,6 +23,7 @@ _NOT_METRICS = (
     "skipped_steps",
     "rounded_to_zero",  # A count that older run folders have.
 )
+_SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
@@ -50,6 +51,7 @@ def _short_names(folders: Sequence[Path]) -> list[str]:
 def _page(runs: Sequence[Run]) -> str:
     title = escaped(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     names = dict.fromkeys(name.removeprefix("val_") for run in runs for name in run.series)
+    names.pop(ELAPSED, None)
     metrics = [name for name in names if not _kind(name)]
     others = sorted(filter(_kind, names), key=lambda name: _NOT_METRICS.index(_kind(name)))
     notes = [
@@ -64,7 +66,8 @@ def _page(runs: Sequence[Run]) -> str:
         "Summary": tables.summary(runs, metrics),
         **({"Samples": _samples(runs)} if any(run.samples for run in runs) else {}),
         **({"Data": tables.data(runs)} if any(run.data for run in runs) else {}),
-        "Curves, by step": _charts(runs, metrics + others),
+        "Curves, by step": _charts(runs, metrics + others, max(run.step for run in runs), "step"),
+        **_by_time(runs, metrics),
         "Restarts": tables.starts(runs),
         "Config": tables.config(runs),
     }
@@ -101,7 +104,17 @@ def _samples(runs: Sequence[Run]) -> str:
     return f'<div class="charts">{"".join(figures)}</div>'
 
 
-def _charts(runs: Sequence[Run], names: Sequence[str]) -> str:
+def _by_time(runs: Sequence[Run], metrics: Sequence[str]) -> dict[str, str]:
+    """A section, if any run has times. Its unit is the largest of which five have passed."""
+    seconds = max(run.last(ELAPSED) or 0 for run in runs)
+    if seconds <= 0 or not metrics:
+        return {}
+    unit = ["second", *(name for name, size in _SECONDS_IN.items() if seconds >= 5 * size)][-1]
+    timed = [run.by_time(_SECONDS_IN[unit]) for run in runs]
+    return {f"Curves, by {unit}": _charts(timed, metrics, seconds / _SECONDS_IN[unit], unit)}
+
+
+def _charts(runs: Sequence[Run], names: Sequence[str], last: float, unit: str) -> str:
     if not names:
         return "<p>Nothing has been recorded yet.</p>"
     # Colours tell runs apart. With only one run, its validation gets the second colour.
@@ -111,7 +124,6 @@ def _charts(runs: Sequence[Run], names: Sequence[str]) -> str:
         for index, run in enumerate(runs)
         for start in run.starts[1:][-tables.MAX_STARTS :]
     ]
-    last_step = max(run.step for run in runs)
     figures = []
     for name in names:
         curves = [
@@ -125,11 +137,11 @@ def _charts(runs: Sequence[Run], names: Sequence[str]) -> str:
         ]
         is_list = any(run.lists & {name, f"val_{name}"} for run in runs)
         title = f"{name} (mean)" if is_list else name
-        from_zero = bool(_kind(name))
-        may_be_log = "loss" in name or "perplexity" in name
-        figures.append(
-            chart(title, curves, restarts, last_step, from_zero=from_zero, may_be_log=may_be_log)
-        )
+        scale = {
+            "from_zero": bool(_kind(name)),
+            "may_be_log": "loss" in name or "perplexity" in name,
+        }
+        figures.append(chart(title, curves, restarts, last, unit=unit, **scale))
     validated = any(f"val_{name}" in run.series for run in runs for name in names)
     legend = _legend(runs, validated, bool(restarts))
     return f'<p class="legend">{legend}</p><div class="charts">{"".join(figures)}</div>'

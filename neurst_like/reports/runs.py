@@ -13,6 +13,7 @@ from neurst_like.reports.values import scalar
 
 SAMPLES = "samples.png"
 DATA = "data.txt"
+ELAPSED = "elapsed_seconds"
 _TEXTS = ("metrics.jsonl", "starts.jsonl", "result.json", "config.gin", DATA)
 FILES = (*_TEXTS, SAMPLES)
 
@@ -57,6 +58,16 @@ class Run:
 
     def last(self, name: str) -> float | None:
         return self.series[name][-1][1] if name in self.series else None
+
+    def by_time(self, unit_seconds: float) -> "Run":
+        """Its curves and starts, with times in place of steps. Older runs' lines have no time."""
+        times = {step: s / unit_seconds for step, s in self.series.get(ELAPSED, []) if s}
+        timed = {
+            name: [(times[step], value) for step, value in points if step in times]
+            for name, points in self.series.items()
+        }
+        series = {name: points for name, points in timed.items() if points}
+        return dataclasses.replace(self, series=series, starts=[])
 
 
 def read_run(folder: Path, name: str) -> Run:

@@ -4,7 +4,9 @@ import collections
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from neurst_like.reports.runs import Run
+import tqdm
+
+from neurst_like.reports.runs import ELAPSED, Run
 from neurst_like.reports.style import colour
 from neurst_like.reports.values import escaped, figure
 
@@ -90,10 +92,11 @@ def _facts(run: Run) -> dict[str, Any]:
     speed = known.get("examples_per_second", run.last("examples_per_second"))
     timing = known.get("timing") or {}
     times, straggler = timing.get("milliseconds", {}), timing.get("straggler")
-    goodput = timing.get("goodput")
+    goodput, seconds = timing.get("goodput"), run.last(ELAPSED)
     return {
         "State": "Finished" if run.result else "Not finished",
         "Step": figure(run.step),
+        "Duration": tqdm.tqdm.format_interval(seconds) if seconds else _NONE,
         "Backend": known.get("backend", _NONE),
         "Replicas": known.get("replicas", _NONE),
         "Devices": _devices(known.get("devices") or []),

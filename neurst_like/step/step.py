@@ -32,8 +32,9 @@ Explain = Callable[[list[Block], int], tuple[str, list[int]]]
 class Stop(enum.IntEnum):
     """Why a rank asks all to stop. Each reason has a flag in the reduced buffer."""
 
-    SIGNAL = 0
+    SIGNAL = 0  # Or the time limit.
     CALLBACK = 1
+    SAVE = 2  # Training goes on, and a checkpoint follows.
 
 
 @dataclasses.dataclass(frozen=True)

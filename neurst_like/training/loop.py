@@ -25,6 +25,7 @@ from neurst_like.training.callbacks import Callbacks, Logs
 from neurst_like.training.facts import metric_names
 from neurst_like.training.feed import Feed
 from neurst_like.training.model_edits import Edits, ModelEdits
+from neurst_like.training.progress.clock import Clock
 from neurst_like.training.progress.goodput import Goodput
 from neurst_like.training.progress.summaries import Summaries
 from neurst_like.training.progress.timing import Speed
@@ -66,6 +67,7 @@ class Loop:
         how_to_resume: The advice that follows a stop by a signal.
         notes: Facts of the caller's own for each checkpoint.
         goodput: Counts from when the caller began.
+        clock: Says when the time has come to save or to stop.
     """
 
     step_cache: CompiledStepCache
@@ -79,11 +81,13 @@ class Loop:
     how_to_resume: str = ""
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     goodput: Goodput = dataclasses.field(default_factory=Goodput)
+    clock: Clock = dataclasses.field(default_factory=Clock)
 
     def __post_init__(self) -> None:
         self.speed = Speed()
         self._survivor = Survivor()
         self._saved_step = -1
+        self._save_from: int | None = None  # The ranks have agreed to save once they reach it.
         self._in_epoch = False
         self._validation: Logs | None = None  # Of the current weights, if they have had one.
         self._logs: Logs = {}  # Of the last epoch that ended.
@@ -114,6 +118,7 @@ class Loop:
         self._restore_edits(found.facts.get("edits"))
         self.speed.earlier = found.facts["examples_per_second"]
         self.goodput.restore(found.facts.get("goodput"))
+        self.clock.earlier_seconds = found.facts.get("elapsed_seconds", 0.0)
         self.step_cache.current.restore(found.arrays)
         metrics = metric_names(self.step_cache.learner)
         if found.facts["settings"].get("metrics", metrics) == metrics:  # Else the sums are others'.
@@ -139,7 +144,8 @@ class Loop:
         self._save()
         self._wait_for_saves()
         if stop is Stop.SIGNAL:
-            raise self.stopped()
+            peers = self.step_cache.learner.backend.peers
+            raise self.stopped(peers.broadcast_object(self._is_out_of_time()))
         # After the last checkpoint: a run that is later extended must not have seen this.
         if self._in_epoch and self.feed.batch:
             self._end_epoch()
@@ -157,9 +163,10 @@ class Loop:
         changing = (weight for weight in learner.model.weights if id(weight) not in base)
         require_equal_on_all_replicas(changing, learner.backend)
 
-    def stopped(self) -> Stopped:
+    def stopped(self, out_of_time: bool = False) -> Stopped:
+        cause = "max_minutes" if out_of_time else "a signal"
         return Stopped(
-            f"Stopped by a signal at step {self.feed.step}, with a checkpoint saved. "
+            f"Stopped by {cause} at step {self.feed.step}, with a checkpoint saved. "
             f"{self.how_to_resume}"
         )
 
@@ -168,7 +175,7 @@ class Loop:
         if self._validation is None:
             self.step_cache.current.settle()
             with self.validate(self.callbacks) as scores:
-                self.summaries.write(self.feed.step, self.speed.rate, scores)
+                self.summaries.write(self.feed.step, self._pace(), scores)
                 if self.checkpoints:
                     self.checkpoints.offer(self.feed.step, self.summaries.logs(scores))
             self._validation = scores
@@ -196,7 +203,7 @@ class Loop:
                 with self._survivor.holding():
                     self._end_epoch()
                     stop = self._agreed_stop()
-                if self.cadence.checkpoint_each_epoch or self._due(self.cadence.checkpoint_steps):
+                if self.cadence.checkpoint_each_epoch or self._is_save_due():
                     self._save()
         return None if feed.finished else stop
 
@@ -237,12 +244,14 @@ class Loop:
         if self._needs_retrace():
             self.step_cache.mark_stale()
         self._is_first_step, started = False, time.perf_counter()
-        # Tracing is a collective, so a rank that needs it first stops them all, as a callback does.
-        pauses = request is None and self.step_cache.is_stale
-        outcome = self._call_step(chunk, Stop.CALLBACK if pauses else request)
+        outcome = self._call_step(chunk, self._pause_request() if request is None else request)
         if outcome.stop is Stop.CALLBACK and self._retrace():
             started = time.perf_counter()
             outcome = self._call_step(chunk, request)
+        if outcome.stop is Stop.SAVE:
+            # The batch hooks have announced the next step, so the save must come after it.
+            self._save_from = feed.step + outcome.steps + 1
+            outcome = Outcome(outcome.steps) if outcome.steps else self._call_step(chunk, request)
         if not self.speed.steps:
             memory.release_freed()  # What the compilers used, which no later step needs.
         if outcome.steps:
@@ -257,6 +266,8 @@ class Loop:
         step = self.feed.step
         most = self.callbacks.train_interval or self.speed.steps_in(_CALL_SECONDS)
         pauses = [*self.cadence.steps_to_pause(step), *self._survivor.steps_to_pause(step)]
+        if self._save_from and not self.callbacks.train_interval:  # Hooks keep their own steps.
+            pauses.append(self._save_from - step)
         steps = min(most, chunk.end - step, *pauses)
         begin = step - chunk.first
         with (
@@ -305,22 +316,40 @@ class Loop:
         if feed.batch == feed.epoch_length or feed.finished:
             return  # This step's summary and checkpoint come after its validation.
         if self._due(self.cadence.summary_steps):
-            self.summaries.write(feed.step, self.speed.rate, {})
-        if self._due(self.cadence.checkpoint_steps):
+            self.summaries.write(feed.step, self._pace(), {})
+        if self._is_save_due():
             self._save()
+
+    def _pace(self) -> Logs:
+        clock, speed = self.clock, self.speed
+        return {"examples_per_second": speed.rate, "elapsed_seconds": clock.elapsed_seconds}
+
+    def _is_save_due(self) -> bool:
+        is_agreed = self._save_from is not None and self.feed.step >= self._save_from
+        return is_agreed or self._due(self.cadence.checkpoint_steps)
+
+    def _is_out_of_time(self) -> bool:
+        # Each start takes a step, so that starting again and again always comes to an end.
+        return bool(self.speed.steps) and self.clock.is_past_deadline
 
     def _due(self, period: int | None) -> bool:
         return period is not None and self.feed.step % period == 0
 
     def _stop_request(self) -> Stop | None:
         """Why this rank wants to stop, if it does."""
-        if self.observer.stop_requested:
+        if self.observer.stop_requested or self._is_out_of_time():
             return Stop.SIGNAL
         return Stop.CALLBACK if self.callbacks.stop_training else None
 
+    def _pause_request(self) -> Stop | None:
+        """Why this rank wants all to pause, if it does: tracing and saving are collectives."""
+        if self.step_cache.is_stale:
+            return Stop.CALLBACK
+        return Stop.SAVE if self._save_from is None and self.clock.is_save_due else None
+
     def _agreed_stop(self) -> Stop | None:
         """A collective, between epochs: why any rank wants to stop."""
-        mine = (bool(self.observer.stop_requested), self.callbacks.stop_training)
+        mine = (self._stop_request() is Stop.SIGNAL, self.callbacks.stop_training)
         everyone = self.step_cache.learner.backend.peers.all_gather_object(mine, CollectiveKind.FIT)
         signalled, self.callbacks.stop_training = map(any, zip(*everyone, strict=True))
         return Stop.SIGNAL if signalled else Stop.CALLBACK if self.callbacks.stop_training else None
@@ -338,12 +367,13 @@ class Loop:
     def _save(self) -> None:
         if not self.checkpoints or self._saved_step == self.feed.step:
             return
-        self._saved_step = self.feed.step
+        self._saved_step, self._save_from = self.feed.step, None
         step = self.step_cache.current
         step.settle()
         state = self._state()
         with self._survivor.idle():
             self.checkpoints.save(state.step, state.facts, state.arrays | step.state())
+        self.clock.note_save()
 
     def _state(self, step: int | None = None) -> LoopState:
         """The loop's part of a checkpoint, now or at a `step` of the call that is under way."""
@@ -361,7 +391,7 @@ class Loop:
             },
             "in_epoch": self._in_epoch,
             "stopped_short_of": self.feed.goal if self.callbacks.stop_training else None,
-            "examples_per_second": self.speed.rate,
+            **self._pace(),
             "goodput": self.goodput.state(self.speed),
         }
         if self._in_epoch and feed.batch == feed.epoch_length:

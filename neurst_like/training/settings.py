@@ -78,6 +78,8 @@ class Settings:
     summary_steps: int = 100
     eval_steps: int | None = None
     checkpoint_steps: int = 1000
+    checkpoint_minutes: float | None = None
+    max_minutes: float | None = None
     keep_checkpoints: int = store.KEEP
     keep_best: KeepBest | None = None
     histograms: bool = False
@@ -93,6 +95,7 @@ def checked_task(settings: Settings) -> Task:
     require_positive(True, train_steps=s.train_steps, eval_steps=s.eval_steps)
     require_positive(True, micro_batch_tokens=s.micro_batch_tokens)
     require_positive(False, train_epochs=s.train_epochs)
+    require_positive(False, checkpoint_minutes=s.checkpoint_minutes, max_minutes=s.max_minutes)
     if s.train_epochs == math.inf:
         raise ConfigError(
             "train_epochs must be finite. To stop by a callback, give a large number."
@@ -115,6 +118,11 @@ def checked_task(settings: Settings) -> Task:
     for tracker in s.trackers if isinstance(s.trackers, list | tuple) else [[s.trackers]]:
         require_kind("An item of the list `trackers`", tracker, Observer, "MLflow")
     StepOptions(**step_options(s)).check_batch_size(s.global_batch_size)
+    if s.checkpoint_minutes and s.compression and not s.compression.shares_gradients:
+        raise ConfigError(
+            "checkpoint_minutes can't go with LocalSteps: a save ends a round, so the clock would "
+            "change the result. Use checkpoint_steps."
+        )
     callbacks.check(s.callbacks)
     if not isinstance(s.task, Task):
         raise ConfigError(

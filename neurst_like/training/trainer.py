@@ -21,6 +21,7 @@ from neurst_like.checkpoints.state import TrainState
 from neurst_like.checkpoints.store import Store
 from neurst_like.console import Console
 from neurst_like.data.batches import CONTENT_FACT, Batches
+from neurst_like.errors import ConfigError
 from neurst_like.readers.indexed import summaries_of
 from neurst_like.readers.summary import Summary
 from neurst_like.redaction import redact
@@ -40,6 +41,7 @@ from neurst_like.training.loop import Cadence, Loop
 from neurst_like.training.model import WrappedModel
 from neurst_like.training.monitors import require_logged
 from neurst_like.training.progress import timing
+from neurst_like.training.progress.clock import Clock
 from neurst_like.training.progress.goodput import Goodput
 from neurst_like.training.progress.summaries import Summaries
 from neurst_like.training.progress.tracing import Trace
@@ -94,6 +96,8 @@ class Trainer(settings.Settings):
         """
         task, backend = settings.checked_task(self), backend or Backend.current or Alone()
         name = os.fspath(model_dir) if model_dir is not None and backend.is_chief else None
+        if self.max_minutes and backend.peers.broadcast_object(name is None):
+            raise ConfigError(f"With max_minutes, the run's work would be lost. {_HOW_TO_SAVE}")
         trackers = self.trackers if backend.is_chief else ()
         with contextlib.ExitStack() as stack:
             if (observer := _observer) is None:  # Called from a script, not by a command.
@@ -119,6 +123,7 @@ class Trainer(settings.Settings):
 
     def _train(self, task: Task, job: _Job) -> Result:
         goodput = Goodput()
+        clock = self._clock(goodput.began) if job.folder else Clock()
         run = self._prepare(task, job)
         learner = run.step_cache.learner
         wrapped = WrappedModel(learner.model, job.backend, learner.options)
@@ -139,6 +144,7 @@ class Trainer(settings.Settings):
             _HOW_TO_RESUME,
             journal.notes,
             goodput,
+            clock,
         )
         with wrapped.in_training():
             loop.begin(found)
@@ -147,6 +153,11 @@ class Trainer(settings.Settings):
                 job.observer.notice(f"A callback ended training at step {run.feed.step}.")
             result = self._finish(loop, run, journal, found, devices)
         return self._publish(result, job, journal)
+
+    def _clock(self, launched_at: float) -> Clock:
+        """The chief's. As a scheduler's limit does, `max_minutes` counts from the job's launch."""
+        deadline = launched_at + 60 * self.max_minutes if self.max_minutes else None
+        return Clock(self.checkpoint_minutes, deadline)
 
     def _prepare(self, task: Task, job: _Job) -> _Prepared:
         """Builds the model, opens the data, takes any warm start, and traces the step."""

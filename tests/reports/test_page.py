@@ -223,3 +223,17 @@ def test_what_the_readers_found_is_shown_as_text(tmp_path):
     page = Page(run)
     assert "Read <b>.csv: 2 rows." in page.text
     assert "Warning: Merged 1" in page.text
+
+
+def test_a_run_with_times_has_its_duration_and_curves_by_time(tmp_path):
+    times = [{}, {"elapsed_seconds": 600}, {"elapsed_seconds": 900}, {"elapsed_seconds": 3725}]
+    lines = [{"step": step, "loss": 5 - step, **time} for step, time in enumerate(times, 1)]
+    page = Page(make_run(tmp_path / "run", lines))
+    assert ["Duration", "1:02:05"] in page.rows
+    assert "elapsed_seconds" not in page.text
+    by_time = page.source.partition("<h2>Curves, by minute</h2>")[2]
+    assert re.findall(r"(\d) at minute ([\d.]+)", by_time) == [
+        ("3", "10.0"),
+        ("2", "15.0"),
+        ("1", "62.1"),
+    ]

@@ -80,3 +80,11 @@ def _process_id(whom):
         siblings = psutil.Process().parent().children()
         return next(s.pid for s in siblings if s.environ().get("DMLC_ROLE") == "server")
     return os.getppid() if whom == "launcher" else os.getpid()
+
+
+@gin.configurable
+class RateByCalls(keras.callbacks.Callback):
+    """A hook that is called twice for a step, or not at all, changes the result."""
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.model.optimizer.learning_rate = 0.9 * self.model.optimizer.learning_rate

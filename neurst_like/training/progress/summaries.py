@@ -46,7 +46,7 @@ class Summaries:
         self._step_cache.current.clear_totals()
         return logs
 
-    def write(self, step: int, rate: float, validation: Logs) -> None:
+    def write(self, step: int, pace: Logs, validation: Logs) -> None:
         compiled, learner = self._step_cache.current, self._step_cache.learner
         means = compiled.totals.logs() if compiled.totals else {}
         line = {"step": step, **means, **_prefixed(validation)}
@@ -57,7 +57,7 @@ class Summaries:
             for suffix, each in (held or {"": optimizer}).items():
                 key = f"{prefix}learning_rate{suffix}"
                 line[key] = float(keras.ops.convert_to_numpy(each.learning_rate))
-        line["examples_per_second"] = rate
+        line |= pace
         if hasattr(learner.optimizer, "dynamic_scale"):
             line["loss_scale"] = float(learner.optimizer.dynamic_scale.numpy())
             line["skipped_steps"], compiled.skipped = compiled.skipped, 0
