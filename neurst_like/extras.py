@@ -7,10 +7,12 @@ from neurst_like.errors import ConfigError
 
 _PACKAGES = {
     "audio": "soundfile soxr",
+    "datasets": "datasets",
     "images": "pillow",
     "mlflow": "mlflow-skinny",
     "remote": "fsspec s3fs",
     "text": "sentencepiece sacrebleu",
+    "xlsx": "python-calamine",
 }
 
 

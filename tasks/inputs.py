@@ -15,6 +15,7 @@ from neurst_like.data.arrays import ArraySource
 from neurst_like.data.datasets import as_data, one_pass
 from neurst_like.data.feed import BatchSpec
 from neurst_like.data.preprocessing import Preprocessing, has_text
+from neurst_like.data.reading.map_style.sources import is_dataset
 from neurst_like.errors import ConfigError
 from neurst_like.readers.arrays import npz_keys, read_npz
 from neurst_like.readers.files import File, find
@@ -22,7 +23,7 @@ from neurst_like.readers.indexed import summaries_of
 from neurst_like.readers.store import local_path
 from neurst_like.readers.summary import TableSummary
 from neurst_like.readers.tables.cells import column_name
-from neurst_like.readers.tables.columns import TableFile
+from neurst_like.readers.tables.columns import TableFile, table_files
 from neurst_like.readers.tables.source import read_table
 from neurst_like.tasks.common import mapped
 from neurst_like.tasks.tables.serving import category_keys
@@ -31,8 +32,9 @@ from neurst_like.tasks.tables.serving import category_keys
 def training_input(task: Task, model: keras.Model | None = None) -> Any:
     """The `x` of one training example, before any preprocessor of the model."""
     data = task.data("train")
-    if model is None:  # Only to tell whether a dataset is batched does `as_data` need a real one.
-        model = task.build_model() if isinstance(data, tf.data.Dataset) else keras.Sequential()
+    if model is None:  # `as_data` needs a real one to tell a batch, or which columns are inputs.
+        needs_model = isinstance(data, tf.data.Dataset) or is_dataset(data)
+        model = task.build_model() if needs_model else keras.Sequential()
     if Preprocessing(model).exists:
         model = keras.Sequential()
     example = next(one_pass(as_data(data, "train", model), 1))
@@ -84,7 +86,7 @@ def read_inputs(path: str, like: Any, fold: bool) -> Source:
     elif files[0].suffix == ".npz":
         source = read_npz(path, _chosen(npz_keys(files[0]), like))
     else:
-        source = _table(path, files[0], like, fold)
+        source = _table(path, table_files(path)[0], like, fold)
     if like is None:
         return mapped(source, lambda batch, _: (batch,))
     wanted, structure = optree.tree_flatten(like)

@@ -25,7 +25,7 @@ class SupervisedTask(ModelTask):
         model_fn: Takes nothing, and returns a `keras.Model`.
         loss: Whatever `compile` takes, such as a dict with a loss for each output.
         train: A `Source`, or whatever `fit` takes, with arrays as one tuple. A `tf.data.Dataset`
-            need not be batched.
+            need not be batched. Or a DataFrame, or Hugging Face's, PyTorch's or Grain's dataset.
         validation: Likewise, or None.
         metrics: Names, functions or `keras.Metric`s. Weights and masks apply to them too.
         loss_weights: As for `compile`.
@@ -64,7 +64,10 @@ class SupervisedTask(ModelTask):
         self, y: Any, prediction: Any, weight: tf.Tensor | None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         if y is None:
-            raise ConfigError("SupervisedTask needs targets: give it (x, y) or (x, y, weight).")
+            raise ConfigError(
+                "SupervisedTask needs targets: give it (x, y) or (x, y, weight), or call a "
+                "dataset's column of targets `label`."
+            )
         return summed_loss(self._loss, y, prediction, weight)
 
     def metrics(self) -> Sequence[keras.Metric]:

@@ -243,3 +243,10 @@ def test_interfaces_gives_ratios_and_counts_loads(benchmark):
     assert len(re.findall(r"\| PyDataset \| small (\| \d+\.\d\d ){4}\|", printed)) == 2
     loads = figures(printed[printed.index("{") :])
     assert [round(each["loads an example"], 1) for each in loads.values()] == [1] * 3
+
+
+def test_interfaces_times_datasets_of_examples_and_each_format(benchmark):
+    rows = ["--calls=evaluate", "--data=HuggingFace", "--sizes=small", "--batches=4", "--rounds=1"]
+    printed = benchmark("interfaces", *rows, "--replicas=1", "--parts", "calls", "formats")
+    assert re.search(r"\| HuggingFace \| small (\| \d+\.\d\d ){2}\|", printed)
+    assert len(re.findall(r"\| (?:200|50) (?:\| \d+\.\d+ ){3}\|", printed)) == 10

@@ -1,7 +1,8 @@
 """Compares each call, on each kind of data, with plain Keras. All figures are ratios within a run.
 
-`calls` times passes and first calls, `start` times EfficientNetB0 to its first step, and `loads`
-counts how often two replicas load each example of a slow loader.
+`calls` times passes and first calls, `start` times EfficientNetB0 to its first step, `loads`
+counts how often two replicas load each example of a slow loader, and `formats` times the reading of
+the same examples in each format. `--data examples` stands for the datasets of single examples.
 """
 
 import argparse
@@ -18,15 +19,17 @@ from neurst_like.launch.job import Job
 from neurst_like.launch.local.fork_server import shared_fork_server
 from neurst_like.launch.supervisor import launch
 
-PARTS = ("calls", "start", "loads")
+PARTS = ("calls", "start", "loads", "formats")
 ON_BATCH = ("train_on_batch", "test_on_batch", "predict_on_batch")
 CALLS = ("fit", "evaluate", "predict", "Trainer", *ON_BATCH)
-KINDS = ("arrays", "batch", "map", "generator", "PyDataset", "DataLoader", "Grain")
-INDEXABLE = ("PyDataset", "DataLoader", "Grain")
+EXAMPLES = ("TorchDataset", "GrainExamples", "HuggingFace", "DataFrame")
+KINDS = ("arrays", "batch", "map", "generator", "PyDataset", "DataLoader", "Grain", *EXAMPLES)
+INDEXABLE = ("PyDataset", "DataLoader", "Grain", "TorchDataset")
 SIZES = ("small", "large")
 APPLICATION = "EfficientNetB0"
 
-_PACKAGES = {"DataLoader": "torch", "Grain": "grain"}
+_PACKAGES = {"DataLoader": "torch", "Grain": "grain", "TorchDataset": "torch"}
+_PACKAGES |= {"GrainExamples": "grain", "HuggingFace": "datasets", "DataFrame": "pandas"}
 
 
 def _job(backend: str, replicas: int, target: str, **arguments: Any) -> list[Any]:
@@ -41,6 +44,7 @@ def _calls(options: argparse.Namespace, kinds: Sequence[str]) -> None:
         (call, kind, size)
         for size, call, kind in itertools.product(options.sizes, options.calls, kinds)
         if call not in ON_BATCH or kind == "arrays"
+        if call != "predict" or kind not in EXAMPLES  # It is Keras's own, which takes none of them.
     ]
     settings = {"rounds": options.rounds, "batches": options.batches}
     (alone,) = _job("single", 1, "calls:timed", rows=rows, sides=["keras", "ours"], **settings)
@@ -87,16 +91,31 @@ def _loads(options: argparse.Namespace, kinds: Sequence[str]) -> None:
         print(json.dumps({name: figures}), flush=True)
 
 
+def _formats(options: argparse.Namespace) -> None:
+    (found,) = _job("single", 1, "formats:timed", sizes=options.sizes)
+    print(
+        f"| Format | Examples | First read, s | Over CSV or folders | Again, s |\n{'| --- ' * 5}|"
+    )
+    for rows in found:
+        for name, count, first, again in rows:
+            cells = f"{count:,} | {first:.3f} | {first / rows[0][2]:.2f} | {again:.3f}"
+            print(f"| {name} | {cells} |", flush=True)
+
+
 @shared_fork_server()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, choices in ("parts", PARTS), ("calls", CALLS), ("data", KINDS), ("sizes", SIZES):
+    for name, choices in ("parts", PARTS), ("calls", CALLS), ("sizes", SIZES):
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices)
+    parser.add_argument("--data", nargs="+", choices=(*KINDS, "examples"), default=KINDS)
     parser.add_argument("--backend", default="horovod")
     parser.add_argument("--replicas", type=int, default=2, help="1 leaves out the second job")
     parser.add_argument("--rounds", type=int, default=2, help="timed passes; the median counts")
     parser.add_argument("--batches", type=int, help="in a pass, in place of each size's own")
     options = parser.parse_args()
+    options.data = [
+        x for kind in options.data for x in (EXAMPLES if kind == "examples" else [kind])
+    ]
     missing = {kind for kind, name in _PACKAGES.items() if not importlib.util.find_spec(name)}
     for kind in missing.intersection(options.data):
         print(f"{kind} is left out, since {_PACKAGES[kind]} is not installed.")
@@ -107,3 +126,5 @@ def main() -> None:
         _start()
     if "loads" in options.parts:
         _loads(options, kinds)
+    if "formats" in options.parts:
+        _formats(options)

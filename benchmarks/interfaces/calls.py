@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from benchmarks.interfaces.cases import DATA, SIZES, Size, one_pass, train
+from benchmarks.interfaces.cases import SIZES, Size, data_for, one_pass, train
 from neurst_like.api.backend import Backend
 
 _READ_AHEAD_EPOCHS = 2  # The last epochs of a run find their input ready, so they are not timed.
@@ -19,7 +19,7 @@ _READ_AHEAD_EPOCHS = 2  # The last epochs of a run find their input ready, so th
 def _first_call(call: str, kind: str, size: Size, ours: bool) -> tuple[keras.Model | None, float]:
     """A new model, and the seconds that it took to make it and to call it on one batch."""
     size = dataclasses.replace(size, batches=1)
-    data, model, started = DATA[kind](size), None, time.perf_counter()
+    data, model, started = data_for(kind, size, call, ours), None, time.perf_counter()
     if call == "Trainer":
         train(size, data, 1)
     else:
@@ -62,14 +62,14 @@ def timed(
         calls = {side: "fit" if (name, side) == ("Trainer", "keras") else name for side in sides}
         firsts: dict[str, float] = {}
         times_first = backend.size == 1 and (size_name == "small" or kind == "arrays")
-        data = {side: DATA[kind](size) for side in sides}
+        data = {side: data_for(kind, size, name, side == "ours") for side in sides}
         for side, call in calls.items():
             key = (call, size_name, side)
             if times_first or not (key in models or call == "Trainer"):
                 models[key], firsts[side] = _first_call(call, kind, size, side == "ours")
             elif call != "Trainer":
                 one = dataclasses.replace(size, batches=1)
-                one_pass(call, models[key], DATA[kind](one), one)
+                one_pass(call, models[key], data_for(kind, one, call, side == "ours"), one)
         turns, count = (1, rounds) if name == "Trainer" else (rounds, 1)
         passes: dict[str, list[float]] = {side: [] for side in sides}
         for _turn in range(turns):

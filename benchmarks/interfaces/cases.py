@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from neurst_like import GradAccumModel, SupervisedTask, Trainer
+from neurst_like.data import libraries
 
 _LOSS = "sparse_categorical_crossentropy"
 
@@ -68,17 +69,55 @@ def _slices(size: Size) -> tf.data.Dataset:
     return tf.data.Dataset.from_tensor_slices(size.arrays)
 
 
+def _torch_dataset(size: Size) -> Any:
+    import torch
+
+    return torch.utils.data.TensorDataset(*map(torch.from_numpy, size.arrays))
+
+
 def _data_loader(size: Size) -> Any:
     import torch
 
-    examples = torch.utils.data.TensorDataset(*map(torch.from_numpy, size.arrays))
-    return torch.utils.data.DataLoader(examples, size.rows)
+    return torch.utils.data.DataLoader(_torch_dataset(size), size.rows)
+
+
+def _grain_examples(size: Size) -> Any:
+    import grain
+
+    return grain.MapDataset.source(list(zip(*size.arrays, strict=True)))
 
 
 def _grain(size: Size) -> Any:
-    import grain
+    return _grain_examples(size).batch(size.rows)
 
-    return grain.MapDataset.source(list(zip(*size.arrays, strict=True))).batch(size.rows)
+
+def _hugging_face(size: Size) -> Any:
+    import datasets
+
+    return datasets.Dataset.from_dict(dict(zip(("x", "label"), size.arrays, strict=True)))
+
+
+class _HuggingFaceBatches(_Batches):
+    """Shuffled rows in NumPy's format. The library's `to_tf_dataset` reads them in this way too."""
+
+    def __init__(self, size: Size) -> None:
+        super().__init__(size)
+        self._dataset = _hugging_face(size).with_format("numpy")
+        self._rows = np.random.default_rng(0).permutation(len(self._dataset))
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, ...]:
+        rows = self._rows[index * self._size.rows : (index + 1) * self._size.rows]
+        return tuple(self._dataset[rows.tolist()].values())
+
+
+def _frame(size: Size) -> Any:
+    import pandas
+
+    return pandas.DataFrame(size.arrays[0]).assign(label=size.arrays[1])
+
+
+def _frame_and_labels(size: Size) -> tuple[Any, Any]:
+    return (frame := _frame(size)).drop(columns="label"), frame["label"]
 
 
 DATA: dict[str, Callable[[Size], Any]] = {
@@ -89,7 +128,23 @@ DATA: dict[str, Callable[[Size], Any]] = {
     "PyDataset": _Batches,
     "DataLoader": _data_loader,
     "Grain": _grain,
+    "TorchDataset": _torch_dataset,
+    "GrainExamples": _grain_examples,
+    "HuggingFace": _hugging_face,
+    "DataFrame": _frame,
 }
+# Keras takes none of these as they are. It is given what its users would make of them.
+_FOR_KERAS = {
+    "TorchDataset": _data_loader,
+    "GrainExamples": _grain,
+    "HuggingFace": _HuggingFaceBatches,
+    "DataFrame": _frame_and_labels,
+}
+
+
+def data_for(kind: str, size: Size, call: str, ours: bool) -> Any:
+    as_it_is = ours and (kind != "DataFrame" or call == "Trainer")
+    return (DATA if as_it_is else DATA | _FOR_KERAS)[kind](size)
 
 
 def one_pass(call: str, model: keras.Model, data: Any, size: Size) -> None:
@@ -102,8 +157,14 @@ def one_pass(call: str, model: keras.Model, data: Any, size: Size) -> None:
         method(*data[: 1 if call == "predict" else 2], batch_size=size.rows, verbose=0)
     elif isinstance(data, Iterator):
         method(data, verbose=0, **{"steps_per_epoch" if call == "fit" else "steps": size.batches})
+    elif libraries.is_map_style(data) and not _is_grain_batches(data):
+        method(data, batch_size=size.rows, verbose=0)
     else:
         method(data, verbose=0)
+
+
+def _is_grain_batches(data: Any) -> bool:
+    return libraries.is_grain(data) and libraries.has_stage(data, "Batch")
 
 
 def train(size: Size, data: Any, epochs: int) -> list[float]:

@@ -46,6 +46,12 @@ def _loader(kind: str, examples: _SlowExamples) -> Any:
 
         order = torch.Generator().manual_seed(0)
         return torch.utils.data.DataLoader(examples, _SIZE.rows, shuffle=True, generator=order)
+    if kind == "TorchDataset":
+        import torch
+
+        dataset = torch.utils.data.Subset(examples, range(len(examples)))
+        dataset.fingerprint = lambda: "slow"  # Or each process reads them all once more, to hash.
+        return dataset
     if kind == "Grain":
         import grain
 

@@ -24,9 +24,12 @@ class Source(abc.ABC):
     Attributes:
         lengths: For sequences only, the length of each example. `read` then pads axis 1 with
             zeros to the longest in the batch, and gives padding a weight of zero.
+        is_redrawn: Whether its examples may be random. In training, `read` is then given each
+            index plus a multiple of the length, which seeds the draws and is new in each epoch.
     """
 
     lengths: np.ndarray | None = None
+    is_redrawn = False
 
     @abc.abstractmethod
     def __len__(self) -> int:

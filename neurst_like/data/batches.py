@@ -13,7 +13,7 @@ from neurst_like.api.observer import Observer
 from neurst_like.api.source import Batch, Source
 from neurst_like.data import ragged
 from neurst_like.data.cut import Cut, Cutting
-from neurst_like.data.order import stream_indices
+from neurst_like.data.order import stream_indices, with_draws
 
 REHEARSED_ROWS = 8
 """How many examples a model is tried on, eagerly, before anything is traced."""
@@ -159,7 +159,10 @@ class SourceBatches(FixedBatches):
 
     def _examples(self, position: int, index: int) -> np.ndarray:
         start, stop = (position + edge for edge in self._starts[index : index + 2])
-        return stream_indices(start, stop, len(self), self._seed)
+        indices = stream_indices(start, stop, size := len(self), self._seed)
+        if not self._source.is_redrawn:
+            return indices
+        return with_draws(indices, size, self._seed, np.arange(start, stop) // size)
 
 
 def first_examples(source: Source, seed: int) -> Batch:

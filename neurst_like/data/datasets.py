@@ -19,6 +19,7 @@ from neurst_like.data.reading.dataset_reader import DatasetReader
 from neurst_like.data.reading.dense import dense_dataset, is_dense, require_densifiable
 from neurst_like.data.reading.epochs import Epochs
 from neurst_like.data.reading.keras_reader import KerasReader, gets_tuples
+from neurst_like.data.reading.map_style.sources import source_of
 from neurst_like.data.reading.reader import Reader, SourceReader
 from neurst_like.data.reading.stream import StreamBatches
 from neurst_like.data.service import DataService, ServiceStream
@@ -48,7 +49,7 @@ class Stream:
         data, model, shuffle = self.data, self.model, training_seed is not None
         reader: Reader
         if isinstance(data, Source):
-            reader = SourceReader(data, rows, model, shuffle)
+            reader = SourceReader(data, rows, model, shuffle, training=shuffle)
         elif isinstance(data, tf.data.Dataset):
             batched = _is_batched(data, model)
             reader = DatasetReader(data, model, False, batched, rows, global_seed=training_seed)
@@ -73,7 +74,7 @@ Data = Source | Stream
 
 
 def as_data(data: Any, split: str, model: keras.Model) -> Data:
-    """Takes a `Source`, or anything that Keras's `fit` takes.
+    """Takes a `Source`, a dataset of single examples, or anything that Keras's `fit` takes.
 
     What it gives has been through the model's preprocessor, if that is a KerasHub task with one.
     """
@@ -90,6 +91,8 @@ def as_data(data: Any, split: str, model: keras.Model) -> Data:
             f"The {split} data is a generator, which can be read only once. Give a "
             "PyDataset, or tf.data.Dataset.from_generator."
         )
+    if (examples := source_of(data, model, f"The {split} data")) is not None:
+        data = examples
     if private.yields_batches(data) or not is_dense(data):
         require_densifiable(getattr(data, "element_spec", data), model)
         return Stream(data, split, model)
@@ -97,7 +100,8 @@ def as_data(data: Any, split: str, model: keras.Model) -> Data:
         hint = " Call it: write @name() in gin, not @name." if callable(data) else ""
         raise ConfigError(
             f"The {split} data must be (x, y[, weight]) arrays, a Source, a tf.data.Dataset, a "
-            f"PyDataset or a generator, not {type(data).__name__}.{hint}"
+            "PyDataset, a generator, a DataFrame, or Hugging Face's, PyTorch's or Grain's dataset, "
+            f"not {type(data).__name__}.{hint}"
         )
     source = data if isinstance(data, Source) else ArraySource(data)
     if not len(source):

@@ -12,6 +12,7 @@ import numpy as np
 
 _SORTED_UP_TO = 1 << 20
 _FEISTEL_ROUNDS = 6
+_DRAWS = 1 << 30
 _MASK = 2**64 - 1
 
 
@@ -57,6 +58,11 @@ def stream_indices(start: int, stop: int, size: int, seed: int) -> np.ndarray:
         for epoch in range(start // size, (stop - 1) // size + 1)
     ]
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def with_draws(indices: np.ndarray, size: int, seed: int, epochs: int | np.ndarray) -> np.ndarray:
+    """What a `Source` that draws is asked for: `indices`, plus a multiple of `size` by epoch."""
+    return indices + size * (1 + scramble(seed, -3, epochs) % _DRAWS).astype(np.int64)
 
 
 @functools.lru_cache(maxsize=4)

@@ -65,7 +65,7 @@ class Preprocessing:
             return source
         if self.is_random(first):
             return None
-        if not has_text(first):
+        if source.is_redrawn or not has_text(first):
             return _Preprocessed(source, self.of_batch)
         tokens = self._whole(source)
         return _Trimmed(*tokens) if _can_be_trimmed(*tokens) else ArraySource(tokens)
@@ -109,7 +109,7 @@ class Preprocessing:
 
 class _Preprocessed(Source):
     def __init__(self, source: Source, change: Callable[[Batch], Batch]) -> None:
-        self._source = source
+        self._source, self.is_redrawn = source, source.is_redrawn
         self._change = change
 
     def __len__(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import chardet
 
 from neurst_like.errors import ConfigError
+from neurst_like.readers import other_formats
 from neurst_like.readers.files import File
 from neurst_like.readers.summary import GUESSED, Findings
 
@@ -31,6 +32,7 @@ def read_blocks(file: File, stated: str | None, notes: Findings, cr: bool = True
     """Blocks of whole lines. Without `cr`, a lone CR ends a line only in a file with no LF."""
     with file.open_unpacked() as stream:
         sample = stream.read(1 << 20)
+        other_formats.require_text(file, sample[: other_formats.START_BYTES])
         newline = None if cr or b"\n" not in sample else "\n"
         # Lines of ASCII tell chardet nothing, and the first accent may come late.
         while sample.isascii() and b"\0" not in sample and re.search(b"[\r\n]", sample):

@@ -11,23 +11,23 @@ import re
 import time
 import unicodedata
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from neurst_like.data import libraries
 from neurst_like.errors import ConfigError
 from neurst_like.readers import urls
 
-Location = str | os.PathLike[str]
-"""A file, a folder, a glob or an fsspec URL."""
-Locations = Location | Sequence[Location]
-
 GZIP_MAGIC = b"\x1f\x8b\x08"
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 
 _IGNORED = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "_temporary"}
 _IGNORED |= {"_success", "_metadata", "_common_metadata"}
 # What stores call a tag that changes with a file's bytes.
 _TAG_KEYS = ("ETag", "etag", "generation", "Content-MD5", "Digest", "blob_id")
 _SETTLED_SECONDS = 60
+_SHEET = re.compile(r"(?i)(.*\.xls[xm])#([^/]+)")
+_RANGE = re.compile(r"\{([0-9]{1,6})\.\.([0-9]{1,6})\}")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -77,25 +77,66 @@ class File:
             return stream.read()
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Sheet(File):
+    """The sheet of a workbook that a path such as `sales.xlsx#2024` names."""
+
+    book: File
+    title: str
+
+    @property
+    def suffix(self) -> str:
+        return self.book.suffix
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Any]:
+        with self.book.open() as stream:
+            yield stream
+
+
+Location = str | os.PathLike[str] | File
+"""A file, a folder, a glob or an fsspec URL."""
+Locations = Location | Sequence[Location]
+
+
 def is_remote(path: str) -> bool:
     return "://" in path
 
 
 def find(locations: Locations) -> list[File]:
     """The files at the locations, in the same order on every system, less hidden and OS files."""
-    found: list[File] = []
-    for location in [locations] if isinstance(locations, str | os.PathLike) else locations:
-        path = os.fspath(location).removeprefix("file://")
-        if not path:
-            raise ConfigError("The data's path is empty. Name a file, a folder, a glob or a URL.")
-        listing = _list_remote(path) if is_remote(path) else _list_local(path)
-        files = sorted(listing, key=lambda file: (natural_order(file.name), file.name))
-        if not files:
-            raise ConfigError(f"There is no file at {path}. Check the path.")
-        found += files
+    # A DataFrame's or a dataset's items are no paths, but a Series's or an array's may be.
+    is_dataset = libraries.is_data_frame(locations) or libraries.is_map_style(locations)
+    is_one = isinstance(locations, str | Mapping) or not isinstance(locations, Iterable)
+    listed: Any = [locations] if is_dataset or is_one else locations
+    found = [file for location in listed for file in _found(location)]
     if not found:
         raise ConfigError("The list of data paths is empty. Name at least one.")
     return found
+
+
+def _found(location: Any) -> list[File]:
+    if isinstance(location, File):
+        return [location]
+    if not isinstance(location, str | os.PathLike):
+        raise ConfigError(f"The data must be a path here, not a {type(location).__name__}.")
+    if not (path := os.fspath(location).removeprefix("file://")):
+        raise ConfigError("The data's path is empty. Name a file, a folder, a glob or a URL.")
+    if not os.path.exists(path):
+        if sheet := _SHEET.fullmatch(path):
+            title = sheet[2]
+            return [
+                Sheet(f"{f.path}#{title}", f"{f.name}#{title}", f.size, f.version, f, title)
+                for f in _found(sheet[1])
+            ]
+        if shards := _RANGE.search(path):  # As WebDataset names them: `train-{000..127}.tar`.
+            before, after, width = path[: shards.start()], path[shards.end() :], len(shards[1])
+            numbers = range(int(shards[1]), int(shards[2]) + 1)
+            return [file for n in numbers for file in _found(f"{before}{n:0{width}}{after}")]
+    listing = _list_remote(path) if is_remote(path) else _list_local(path)
+    if not (files := sorted(listing, key=lambda file: (natural_order(file.name), file.name))):
+        raise ConfigError(f"There is no file at {path}. Check the path.")
+    return files
 
 
 def natural_order(name: str) -> str:
@@ -104,7 +145,7 @@ def natural_order(name: str) -> str:
     return re.sub(r"[0-9]+", lambda digits: f"{len(digits[0]):03}{digits[0]}", folded)
 
 
-def _is_ignored(name: str) -> bool:
+def is_ignored(name: str) -> bool:
     return any(
         part.startswith((".", "~$", "_committed_", "_started_")) or part.lower() in _IGNORED
         for part in name.split("/")
@@ -128,7 +169,7 @@ def _list_local(path: str) -> Iterator[File]:
                     files.update(_walk(match, "" if name == "." else f"{name}/", frozenset()))
                 else:
                     files.add(_local_file(match, name))
-            yield from (file for file in files if not _is_ignored(file.name))
+            yield from (file for file in files if not is_ignored(file.name))
     except OSError as error:
         raise _unreadable(error.filename or path, error) from error
 
@@ -139,7 +180,7 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[File]
         return
     with os.scandir(folder) as entries:
         for entry in entries:
-            if _is_ignored(entry.name):
+            if is_ignored(entry.name):
                 continue
             if entry.is_dir():
                 yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
@@ -167,7 +208,7 @@ def _list_remote(url: str) -> Iterator[File]:
         for key, listed in entries.items():
             info = listed or filesystem.info(key)
             name = key.removeprefix(root).lstrip("/") or key.partition("?")[0].rpartition("/")[2]
-            if info["type"] == "file" and not key.endswith("/") and not _is_ignored(name):
+            if info["type"] == "file" and not key.endswith("/") and not is_ignored(name):
                 size, version = info["size"], _stated_version(info)
                 if size is None or not version:
                     size, version = _size_and_hash(filesystem, key)

@@ -62,8 +62,9 @@ class HeldOut(Summary):
 
 def summarise(path: Locations, *facts: str, warnings: Sequence[str] = ()) -> tuple[Summary, ...]:
     """A source's `summaries`. The warnings are logged too, so that they show outside training."""
-    first, *others = [path] if isinstance(path, str | os.PathLike) else path
-    name = os.fspath(first) + (f" and {len(others):,} more" if others else "")
+    first, *others = [path] if isinstance(path, str | os.PathLike | File) else path
+    name = first.path if isinstance(first, File) else os.fspath(first)
+    name += f" and {len(others):,} more" if others else ""
     return (warned(Summary(redact(name), facts), [redact(warning) for warning in warnings]),)
 
 

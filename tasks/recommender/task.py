@@ -15,11 +15,11 @@ from neurst_like.api.source import Source
 from neurst_like.api.task import Task
 from neurst_like.errors import ConfigError
 from neurst_like.readers import read_table
-from neurst_like.readers.files import Locations
 from neurst_like.readers.indexed import Indexed, summaries_of
 from neurst_like.readers.store import key_of
 from neurst_like.readers.tables.cells import column_name
 from neurst_like.readers.tables.columns import TableFile, table_files
+from neurst_like.readers.tables.held import Tables, held
 from neurst_like.readers.tables.source import column_names, has_split
 from neurst_like.tasks.common import asset, json_asset, json_bytes, mapped
 from neurst_like.tasks.inference import Columns, Outputs, Predictor, Vocabulary, traced
@@ -69,12 +69,12 @@ class RecommenderTask(Task):
 
     def __init__(
         self,
-        path: Locations,
+        path: Tables,
         user: str = "user",
         item: str = "item",
         rating: str | None = "rating",
-        user_features: Locations | None = None,
-        item_features: Locations | None = None,
+        user_features: Tables = None,
+        item_features: Tables = None,
         width: int = 32,
         l2: float = 0.1,
         negatives: int = 4,
@@ -88,9 +88,9 @@ class RecommenderTask(Task):
     ) -> None:
         require_counts("RecommenderTask", width=width, negatives=negatives, top_k=top_k)
         require_fractions("RecommenderTask", l2=l2, validation_fraction=validation_fraction)
-        self._path, self._rating = path, rating
+        self._path, self._rating = held(path), rating
         self._user, self._item = column_name(user), column_name(item)
-        self._side_paths = {self._user: user_features, self._item: item_features}
+        self._side_paths = {self._user: held(user_features), self._item: held(item_features)}
         self._width, self._l2, self._top_k = width, l2, top_k
         self._negatives = 0 if rating else negatives
         self._fraction = validation_fraction

@@ -14,7 +14,7 @@ from neurst_like.api.source import Source
 from neurst_like.api.task import Task
 from neurst_like.errors import ConfigError
 from neurst_like.readers import TableSchema, read_table
-from neurst_like.readers.files import Locations
+from neurst_like.readers.tables.held import Tables, held
 from neurst_like.readers.tables.source import column_names, has_split
 from neurst_like.tasks.common import json_asset, json_bytes, mapped
 from neurst_like.tasks.inference import Columns, Outputs, Predictor, classified, traced
@@ -30,7 +30,7 @@ class TableTask(Task):
     """Regression, with R², MAE and RMSE; or classification, with accuracy.
 
     Args:
-        path: The table.
+        path: The table: its path, or one in memory, such as a DataFrame.
         target: The column to predict.
         validation_fraction: The share of the rows to hold out, if none are marked as validation.
         units: Of each hidden layer.
@@ -42,7 +42,7 @@ class TableTask(Task):
 
     def __init__(
         self,
-        path: Locations,
+        path: Tables,
         target: str,
         numeric: Sequence[str] | None = None,
         categorical: Sequence[str] | None = None,
@@ -66,7 +66,7 @@ class TableTask(Task):
             require_counts("TableTask", units=count)
         if max_categories is not None:
             require_counts("TableTask", max_categories=max_categories)
-        self._path = path
+        self._path = held(path)
         self._target = target
         self._read = functools.partial(
             read_table, decimal=decimal, encoding=encoding, date_order=date_order

@@ -16,7 +16,7 @@ from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.api.source import Batch
 from neurst_like.collectives.peers import CollectiveKind
-from neurst_like.data import ragged
+from neurst_like.data import libraries, ragged
 from neurst_like.data.batches import regrouped
 from neurst_like.data.reading.content import unordered_digest
 from neurst_like.data.reading.dataset_reader import DatasetReader
@@ -27,9 +27,12 @@ from neurst_like.data.reading.dense import (
     with_ragged_pairs,
 )
 from neurst_like.data.reading.loaders import indexed
-from neurst_like.data.reading.reader import BatchReader, Reader
+from neurst_like.data.reading.map_style.sources import source_of
+from neurst_like.data.reading.reader import BatchReader, Reader, SourceReader
 from neurst_like.data.reading.sharing import SharedLoading
 from neurst_like.errors import ConfigError
+
+_KERAS_BATCH_SIZE = 32
 
 
 class KerasReader(Reader):
@@ -178,8 +181,23 @@ def reader_for_fit(
     if is_one_batch and is_as_given and _are_plain_arrays(x, y, sample_weight):
         batch = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
         return BatchReader(as_arrays(batch), model, wraps)
-    if not isinstance(x, tf.data.Dataset):
+    # A DataFrame stays what it is to Keras: `x` alone.
+    source = None if libraries.is_data_frame(x) else source_of(x, model, "The data")
+    if source is None and not isinstance(x, tf.data.Dataset):
         return KerasReader(model, wraps, x, y, sample_weight, **arguments)
     if y is not None or sample_weight is not None:
         raise ConfigError("A dataset holds its own labels and weights. Leave `y` and those out.")
-    return DatasetReader(x, model, wraps, class_weight=arguments.get("class_weight"))
+    class_weight, shuffle = arguments.get("class_weight"), arguments.get("shuffle")
+    if source is None:
+        return DatasetReader(x, model, wraps, class_weight=class_weight)
+    training = "shuffle" in arguments  # Only `fit` has that argument.
+    rows = arguments.get("batch_size") or _KERAS_BATCH_SIZE
+    return SourceReader(
+        source,
+        rows,
+        model,
+        bool(shuffle),
+        training=training,
+        wraps=wraps,
+        class_weight=class_weight,
+    )

@@ -33,7 +33,7 @@ class LoaderState:
         self._held = list(held.values())
         self._queues = [(v, len(v)) for v in self._held if type(v) in (list, collections.deque)]
         modules = (sys.modules.get(type(value).__module__) for value in [loader, *_parts(loader)])
-        owners = {sys.modules.get("__main__"), *modules} - {None}
+        owners = filter(None, dict.fromkeys([sys.modules.get("__main__"), *modules]))
         shared = [value for module in owners for value in list(vars(module).values())]
         self.generators = [
             value

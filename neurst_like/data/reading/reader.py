@@ -3,19 +3,23 @@
 import abc
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 import optree
+import tensorflow as tf
 
+from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.api.source import Batch, Source
 from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.batches import rows_of, take
-from neurst_like.data.order import shuffled
+from neurst_like.data.order import shuffled, with_draws
 from neurst_like.data.pipelines.decoder import decode_each
 from neurst_like.data.preprocessing import Preprocessing
 from neurst_like.data.reading.content import unordered_digest
+from neurst_like.errors import ConfigError
 
 
 class Reader(abc.ABC):
@@ -151,18 +155,31 @@ class BatchReader(Reader):
 
 
 class SourceReader(Reader):
-    """Gives the numbers of `rows` examples at a time, and looks up only those that are decoded."""
+    """Gives the numbers of `rows` examples at a time, and looks up only those that are decoded.
+
+    In `training`, a source that draws does so anew in each pass. `class_weight` is as for `fit`.
+    """
 
     are_arrays = True
 
     def __init__(
-        self, source: Source, rows: int, model: keras.Model | None = None, shuffle: bool = False
+        self,
+        source: Source,
+        rows: int,
+        model: keras.Model | None = None,
+        shuffle: bool = False,
+        *,
+        training: bool = False,
+        wraps: bool = False,
+        class_weight: Any = None,
     ) -> None:
-        super().__init__(model, wraps=False)
+        super().__init__(model, wraps)
         self.batches, self.examples = -(-len(source) // rows), len(source)
-        self.defers, self.follows_seed = True, shuffle
+        self._redraws = training and source.is_redrawn
+        self.defers, self.follows_seed = True, shuffle or self._redraws
         self.varying_axes = (0,) if source.lengths is None else (0, 1)
         self._source, self._rows, self._shuffle = source, rows, shuffle
+        self._weigh = None if class_weight is None else private.class_weigher(class_weight)
 
     def decoder_digest(self) -> str:
         return self._source.fingerprint()
@@ -170,11 +187,24 @@ class SourceReader(Reader):
     def content_digest(self) -> str:
         return self._source.whole_digest(lambda: None) or self._source.fingerprint()
 
+    def rows_in(self, seed: int, batch: int) -> np.ndarray:
+        size = len(self._source)
+        places = np.arange(batch * self._rows, min((batch + 1) * self._rows, size))
+        return shuffled(places, size, seed, 0) if self._shuffle else places
+
     def _read(self, seed: int) -> Iterator[Batch]:
         size = len(self._source)
-        for start in range(0, size, self._rows):
-            places = np.arange(start, min(start + self._rows, size))
-            yield shuffled(places, size, seed, 0) if self._shuffle else places
+        for batch in range(-(-size // self._rows)):
+            rows = self.rows_in(seed, batch)
+            yield with_draws(rows, size, seed, 0) if self._redraws else rows
 
     def _decode(self, rows: Batch) -> Batch:
-        return self._source.read(rows)
+        batch = self._source.read(rows)
+        if self._weigh is None:
+            return batch
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+        if y is None or weight is not None:
+            raise ConfigError(
+                "class_weight needs examples of (x, y), with no weights of their own."
+            )
+        return x, y, np.asarray(self._weigh(None, tf.constant(y))[2])

@@ -7,21 +7,23 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from neurst_like.errors import ConfigError, suggest
-from neurst_like.readers import splits
+from neurst_like.readers import other_formats, splits, webdataset
 from neurst_like.readers.audio.listings import LIBRISPEECH_ENDING, Listings, names_recording
 from neurst_like.readers.audio.samples import is_audio
 from neurst_like.readers.decoding import read_lines
 from neurst_like.readers.files import File, Locations, find
 from neurst_like.readers.labelled_files import Finder, class_folders, folder_of
 from neurst_like.readers.listings import TextTable
-from neurst_like.readers.summary import Findings
+from neurst_like.readers.summary import Findings, named_as
 from neurst_like.readers.tables.cells import column_name
+from neurst_like.readers.tables.columns import TEXT_SUFFIXES
 
 _AUDIO_COLUMNS = (
     *("path", "audio", "audio_path", "audio_filepath", "wav", "wav_filename"),
     *("file", "file_name", "filename", "file_path", "filepath"),
 )
 _TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence", "label")
+_TEXT_FIELDS = ("txt", *_TEXT_COLUMNS, "cls")
 _SEGMENT_COLUMNS = ("start", "start_time", "begin", "offset")
 _LOOSE = "in no class folder"
 
@@ -57,6 +59,10 @@ class Listing:
         recordings = [file for file in files if is_audio(file)]
         if recordings and split is None and not self.labelled:
             return [Utterance(file, "") for file in recordings]
+        # The tools that write shards leave Parquet and JSON beside them.
+        is_unpacked = recordings or any(file.suffix in TEXT_SUFFIXES for file in files)
+        if any(map(webdataset.is_shard, files)) and not is_unpacked:
+            return self._of_shards(named_as(files, webdataset.is_shard, self.findings), split)
         transcripts = [file for file in files if file.name.lower().endswith(LIBRISPEECH_ENDING)]
         key = self.text_key or self.audio_key
         listings = Listings(files, self._audio_names, self._text_names, self.encoding)
@@ -64,8 +70,9 @@ class Listing:
             return self._of_tables(tables, listings, split)
         if not recordings:
             raise ConfigError(
-                f"{path} has no audio, only files such as {files[0].name}. Give class folders, "
-                "tables of `path` and `text`, or LibriSpeech's layout. Unpack any archive first."
+                f"{path} has no audio, only files such as {other_formats.described(files[0])}. "
+                "Give class folders, tables of `path` and `text`, WebDataset's shards, or "
+                "LibriSpeech's layout. Unpack any other archive first."
             )
         if key:
             raise ConfigError(
@@ -74,6 +81,15 @@ class Listing:
         if transcripts:
             return self._of_librispeech(transcripts, recordings, split)
         return self._of_folders(recordings, listings.held_out(), split)
+
+    def _of_shards(self, shards: list[File], split: str | None) -> list[Utterance]:
+        samples = webdataset.samples_of(shards, split)
+        files = [x.only(is_audio, self.audio_key, "recording", "audio_key") for x in samples]
+        if not (samples and self.labelled):
+            return [Utterance(file, "") for file in files]
+        names = [self.text_key] if self.text_key else _TEXT_FIELDS
+        texts = webdataset.values_of(samples, names, "text", "text_key")
+        return [Utterance(f, _tidy(text, f.path)) for f, text in zip(files, texts, strict=True)]
 
     def _of_tables(
         self, tables: list[File], listings: Listings, split: str | None

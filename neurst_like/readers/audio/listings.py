@@ -12,11 +12,13 @@ from neurst_like.readers.audio.samples import is_audio
 from neurst_like.readers.decoding import read_lines
 from neurst_like.readers.files import File
 from neurst_like.readers.labelled_files import folder_of, label_tables
+from neurst_like.readers.listings import has_columns, may_be_notes
 from neurst_like.readers.tables.cells import column_name, looks_numeric
 from neurst_like.readers.tables.columns import SUFFIXES, TEXT_SUFFIXES
 
 LIBRISPEECH_ENDING = ".trans.txt"
 
+_LISTING_WORDS = ("transcripts", "manifest")
 _TOP_LINES = 5  # A header may be below a title.
 
 
@@ -40,6 +42,7 @@ class Listings:
         self._encoding = encoding
         self._recordings = [file for file in files if is_audio(file)]
         self._tables = [file for file in files if file.suffix in SUFFIXES]
+        self._others = list(filter(may_be_notes, files))
         # A text file that is named after a recording or a table is its transcript, or a copy.
         stems = {_stem(file) for file in (*self._recordings, *self._tables)}
         self._texts = [
@@ -54,7 +57,9 @@ class Listings:
         tables = [*self._tables, *filter(self._is_table, self._texts)]
         chosen = label_tables(tables, [] if wanted else self._recordings, "transcripts")
         # Or else the folders' names would be taken for the text, though a table has it.
-        return chosen or [file for file in label_tables(tables, []) if self._has_both(file)]
+        chosen = chosen or [file for file in label_tables(tables, []) if self._has_both(file)]
+        others = label_tables(self._others, [] if wanted else self._recordings, *_LISTING_WORDS)
+        return chosen or (others if any(map(self._lists_recordings, others)) else [])
 
     def held_out(self) -> dict[str, str]:
         """The split of each path in a list such as `testing_list.txt`, as Speech Commands has."""
@@ -92,6 +97,11 @@ class Listings:
             if len(row) > 1 or not self._recordings
             for cell in row
         )
+
+    def _lists_recordings(self, file: File) -> bool:
+        """For a workbook or JSON Lines. One that is named on its own needs no text."""
+        wanted = [self._audio_names, self._text_names][: 2 if self._recordings else 1]
+        return has_columns(file, *wanted, encoding=self._encoding)
 
     def _has_both(self, file: File) -> bool:
         """Whether a table has recordings and their text, and not just their lengths, say."""

@@ -33,9 +33,9 @@ def read_audio(
 ) -> "AudioSource | None":
     """One split of the recordings at `path`, or None if the data has no such split.
 
-    The layout may be tables of `path` and `text`, LibriSpeech's, or class folders, whose names are
-    the text. Data without splits is all "train", and a `split` of None takes whatever is there.
-    With `labelled=False` every text is empty.
+    The layout may be tables of `path` and `text`, LibriSpeech's, WebDataset's shards, or class
+    folders, whose names are the text. Data without splits is all "train", and a `split` of None
+    takes whatever is there. With `labelled=False` every text is empty.
     """
     splits.check_split(split)
     require_positive(True, sample_rate=sample_rate or 0)

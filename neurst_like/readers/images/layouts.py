@@ -6,11 +6,12 @@ import posixpath
 from collections.abc import Callable, Sequence
 
 from neurst_like.errors import ConfigError
-from neurst_like.readers import splits
+from neurst_like.readers import other_formats, splits
 from neurst_like.readers.files import File, Locations, find
 from neurst_like.readers.images.from_arrays import IDX_IMAGES, idx_images, npz_images
 from neurst_like.readers.images.from_records import tfrecord_images
-from neurst_like.readers.images.label_csv import csv_images
+from neurst_like.readers.images.from_shards import shard_images
+from neurst_like.readers.images.label_csv import csv_images, image_tables
 from neurst_like.readers.images.pixels import Size, is_image
 from neurst_like.readers.images.ranges import BYTE_RANGE
 from neurst_like.readers.images.source import (
@@ -21,10 +22,10 @@ from neurst_like.readers.images.source import (
     with_labels,
 )
 from neurst_like.readers.indexed import objects
-from neurst_like.readers.labelled_files import class_folders, label_tables
+from neurst_like.readers.labelled_files import class_folders
 from neurst_like.readers.records.container import is_tfrecord
 from neurst_like.readers.summary import Findings, counted, named_as, summarise
-from neurst_like.readers.tables.columns import TEXT_SUFFIXES
+from neurst_like.readers.webdataset import is_shard
 
 Reader = Callable[[str | None, Options], ImageSource | None]
 
@@ -47,14 +48,15 @@ def read_images(
 ) -> ImageSource | None:
     """One split of the images at `path`, or None if the data has no such split.
 
-    The layout may be IDX, npz, TFRecords, a CSV of labels or class folders. Data without splits
-    is all "train", and a `split` of None takes whatever is there. The other splits take their
-    classes, shape and `pixel_range` from the training set. With `labelled=False` every label is -1.
+    The layout may be IDX, npz, TFRecords, WebDataset's shards, a table of labels or class folders.
+    Data without splits is all "train", and a `split` of None takes whatever is there. The other
+    splits take their classes, shape and `pixel_range` from the training set. With `labelled=False`
+    every label is -1.
     """
     keys = image_key, label_key
     options = Options(size, channels, classes, labelled, *keys, merge_spellings, pixel_range)
     findings = Findings()
-    return read_split(_reader(find(path), path, findings), split, options, path, findings)
+    return read_split(_reader(find(path), path, options, findings), split, options, path, findings)
 
 
 def read_split(
@@ -91,9 +93,8 @@ def _as_trained(read: Reader, options: Options) -> Options:
     )
 
 
-def _reader(files: list[File], path: Locations, findings: Findings) -> Reader:
+def _reader(files: list[File], path: Locations, options: Options, findings: Findings) -> Reader:
     images = [file for file in files if is_image(file)]
-    tables = label_tables([file for file in files if file.suffix in TEXT_SUFFIXES], images)
     records = [file for file in files if is_tfrecord(file)]
     archives = [file for file in files if file.suffix == ".npz"]
     if any(IDX_IMAGES.search(file.name) for file in files):
@@ -105,8 +106,10 @@ def _reader(files: list[File], path: Locations, findings: Findings) -> Reader:
         return functools.partial(
             npz_images, named_as(files, lambda f: f.suffix == ".npz", findings)
         )
-    if tables:
+    if tables := image_tables(files, images, options):
         return functools.partial(csv_images, tables)
+    if any(map(is_shard, files)) and len(images) <= 2:
+        return functools.partial(shard_images, named_as(files, is_shard, findings))
     if images:
         used = {posixpath.dirname(file.name) for file in named_as(files, is_image, findings)}
         parents = {name.rsplit("/", up)[0] for name in used for up in range(name.count("/") + 1)}
@@ -116,8 +119,9 @@ def _reader(files: list[File], path: Locations, findings: Findings) -> Reader:
     if len(files) == 1 and not files[0].suffix:
         return functools.partial(tfrecord_images, files)
     raise ConfigError(
-        f"{path} has no images, only files such as {files[0].name}. Give class folders, a CSV of "
-        "file names and labels, or IDX, npz or TFRecord files. Unpack any archive first."
+        f"{path} has no images, only files such as {other_formats.described(files[0])}. Give "
+        "class folders, a CSV of file names and labels, WebDataset's shards, or IDX, npz or "
+        "TFRecord files. Unpack any other archive first."
     )
 
 

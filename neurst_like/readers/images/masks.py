@@ -3,6 +3,7 @@
 import functools
 import posixpath
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,11 @@ from neurst_like.readers.indexed import in_order
 from neurst_like.readers.store import cached, key_of
 from neurst_like.readers.summary import Findings, Summary, counted, named_as
 from neurst_like.readers.tables import cells
+from neurst_like.readers.webdataset import is_shard, samples_of
 
 _IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages"}
 _MASK_FOLDERS = {"masks", "mask", "labels", "annotations", "segmentationclass"}
+_MASK_FIELDS = {*_MASK_FOLDERS, "label", "seg", "gt", "annotation"}
 _MASK_ENDING = re.compile(r"[-_ ](mask|label|seg|gt)$")
 
 
@@ -43,17 +46,25 @@ def read_segmentation(
 ) -> ImageSource | None:
     """One split of the `images/` and `masks/` folders at `path`, or None if there is none.
 
+    In WebDataset's shards, a sample has an image and a file such as `a.mask.png`.
     Labels have the shape [n, height, width]. `ignore` is a mask value that need not be a class;
     it stays in the labels, for the loss to leave out.
     """
-    files = list(filter(is_image, named_as(find(path), is_image, findings := Findings())))
+    everything, findings = find(path), Findings()
+    options = Options(size, channels, classes)
+    if any(map(is_shard, everything)) and sum(map(is_image, everything)) <= 2:
+        pairs_of = functools.partial(_in_shards, named_as(everything, is_shard, findings))
+        return read_split(
+            functools.partial(_read, pairs_of, ignore), split, options, path, findings
+        )
+    files = list(filter(is_image, named_as(everything, is_image, findings)))
     images, masks = _within(files, _IMAGE_FOLDERS), _within(files, _MASK_FOLDERS)
     if not images or not masks:
         raise ConfigError(
             f"{path} needs folders named images and masks, with files of the same names in each."
         )
-    read = functools.partial(_read, images, masks, ignore)
-    return read_split(read, split, Options(size, channels, classes), path, findings)
+    pairs_of = functools.partial(_in_folders, images, masks)
+    return read_split(functools.partial(_read, pairs_of, ignore), split, options, path, findings)
 
 
 def _within(files: list[File], folders: set[str]) -> dict[str, File]:
@@ -73,22 +84,41 @@ def _split_of(key: str) -> str | None:
     return next(filter(None, map(splits.folder_split, key.split("/")[:-1])), None)
 
 
-def _read(
-    images: dict[str, File],
-    masks: dict[str, File],
-    ignore: int | None,
-    split: str | None,
-    options: Options,
-) -> ImageSource | None:
+def _in_shards(shards: list[File], split: str | None) -> list[tuple[File, File]]:
+    pairs: list[tuple[File, File]] = []
+    for sample in samples_of(shards, split):
+        files = {name: file for name, file in sample.fields.items() if is_image(file)}
+        masks = [name for name in files if name.partition(".")[0] in _MASK_FIELDS]
+        if len(files) != 2 or len(masks) != 1:
+            raise ConfigError(
+                f"{sample.where} has {', '.join(sample.fields)}. It needs one image and one mask, "
+                "such as jpg and mask.png. If this is an archive of folders, unpack it."
+            )
+        mask = files.pop(masks[0])
+        pairs.append((files.popitem()[1], mask))
+    return pairs
+
+
+def _in_folders(
+    images: dict[str, File], masks: dict[str, File], split: str | None
+) -> list[tuple[File, File]]:
     either = images | {key: file for key, file in masks.items() if key not in images}
     keys = splits.select(list(either), split, _split_of, lambda key: either[key].path)
-    if not keys:
-        return None
     for key in keys:
         if key not in images or key not in masks:
             missing = "mask" if key in images else "image"
             raise ConfigError(f"{either[key].path} has no {missing}. Add one, or remove the file.")
-    pairs = [(images[key], masks[key]) for key in keys]
+    return [(images[key], masks[key]) for key in keys]
+
+
+def _read(
+    pairs_of: Callable[[str | None], list[tuple[File, File]]],
+    ignore: int | None,
+    split: str | None,
+    options: Options,
+) -> ImageSource | None:
+    if not (pairs := pairs_of(split)):
+        return None
     shape = shape_of(options.size, options.channels, Encoded.of(pairs[0][0]).rgb_shape())
 
     def load(row: int) -> tuple[np.ndarray, bytes]:

@@ -25,7 +25,8 @@ _NAME = re.compile(r"\.(tfrecords?|tfrec|tfr|records?)(\.(gz|gzip|zlib|zz|z))?$|
 
 
 def is_tfrecord(file: File) -> bool:
-    return bool(_NAME.search(file.name.lower())) and file.suffix not in (".parquet", ".csv")
+    others = (".parquet", ".csv", ".arrow", ".tar", ".tgz")  # Their shards are numbered alike.
+    return bool(_NAME.search(file.name.lower())) and file.suffix not in others
 
 
 class Records(Indexed):

@@ -1,7 +1,12 @@
 """What a table's cell means: a name, a number or a category. The patterns are for folded text."""
 
+import datetime
+import json
 import re
 import unicodedata
+from typing import Any
+
+from neurst_like.errors import ConfigError
 
 GAP = r"|na|#?n/a|<na>|nan|null|none|\\n|[-?.]"  # How programs write a missing number.
 
@@ -31,6 +36,37 @@ ZEROS = ((r"^(-?[0-9]+)[.,]0+$", r"\1"), (r"^(-?[0-9]+)[.,]([0-9]*[1-9])0*$", r"
 THOUSANDS = r"-?[1-9][0-9]{0,2}[.,][0-9]{3}"
 REPLACED = {"\u2212": "-", "\u200b": ""}  # The minus sign, and the space of no width.
 _REPLACED = str.maketrans(REPLACED)
+
+
+class Number(str):
+    """A cell that is stored as a number, so its point is decimal whatever text is beside it."""
+
+    __slots__ = ()
+
+
+def spelt(value: Any) -> str:
+    """A stored value as the text of a cell. A duration is its seconds, as a time of day is."""
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    if isinstance(value, float):  # A sheet has no integers, and an id must not become `7.0`.
+        return Number(int(value) if value.is_integer() and abs(value) < 1e16 else value)
+    return "" if value is None else Number(value) if type(value) is int else str(value)
+
+
+def of_value(value: Any, nested: bool, path: str, name: str) -> str:
+    """As `spelt`, for any object. If `nested`, a list or a dict gives its JSON."""
+    if isinstance(value, list | tuple | dict) and nested:
+        return json.dumps(value, default=str)
+    if hasattr(value, "__len__") and not isinstance(value, str):
+        raise neither_number_nor_text(path, name, f"a {type(value).__name__}")
+    return "" if value != value else spelt(value)
+
+
+def neither_number_nor_text(path: str, name: str, kind: str) -> ConfigError:
+    return ConfigError(
+        f"{path}: the column '{name}' holds {kind}, which is neither a number nor text. "
+        "Flatten it, or list it in `exclude`."
+    )
 
 
 def fold(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A CSV, Parquet or JSON file as chunks of columns, so that all go through the same rules."""
+"""A table of any format as chunks of columns, so that all go through the same rules."""
 
 import collections
 import urllib.parse
@@ -8,38 +8,49 @@ from typing import Any
 import numpy as np
 
 from neurst_like.errors import ConfigError, suggest
-from neurst_like.readers.files import File, Locations, find
+from neurst_like.readers import other_formats
+from neurst_like.readers.files import WORKBOOK_SUFFIXES, File, find
 from neurst_like.readers.splits import folder_split
 from neurst_like.readers.summary import UNNAMED, Findings, named_as
 from neurst_like.readers.tables import cells
-from neurst_like.readers.tables.json_records import JsonRecords
+from neurst_like.readers.tables.formats.json_records import JsonRecords
+from neurst_like.readers.tables.held import Held, Tables, held
+from neurst_like.readers.tables.saved_datasets import saved_shards
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab")
 SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".pq", ".parq")
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
-_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
-_WORKBOOK_STARTS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")  # Some programs give text such a name.
+_ARROW_SUFFIXES = (".arrow", ".feather")
+_UNREAD_SUFFIXES = (".xls", ".xlsb", ".ods")
 _SPLIT_COLUMNS = ("split", "subset")
 _SPARK_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 Chunk = tuple[np.ndarray, dict[str, Any]]  # Some rows' numbers, and a `Column` for each name.
 
 
-def holds_tables(path: Locations) -> bool:
+def holds_tables(path: Tables) -> bool:
     """Whether its files are named as tables, and so are not plain text."""
-    suffixes = {file.suffix for file in find(path)}
-    known = (*SUFFIXES, *JSON_LINES_SUFFIXES, *_WORKBOOK_SUFFIXES)
-    return suffixes == {".json"} or not suffixes.isdisjoint(known)
+    suffixes = {file.suffix for file in find(held(path))}
+    known = (*SUFFIXES, *_ARROW_SUFFIXES, *JSON_LINES_SUFFIXES, *WORKBOOK_SUFFIXES)
+    return suffixes == {".json"} or not suffixes.isdisjoint((*known, *_UNREAD_SUFFIXES))
 
 
-def table_files(path: Locations, findings: Findings | None = None) -> list[File]:
-    """Beside other tables, JSON is more likely a log or a description than a part of them."""
+def table_files(path: Tables, findings: Findings | None = None) -> list[File]:
+    """Those of the first kind that there is: CSV and Parquet, Arrow, JSON Lines or workbooks.
+
+    Beside an earlier kind, a later one is more likely a log, a description or a copy than a part.
+    """
 
     def is_table(file: File) -> bool:
-        return file.suffix in SUFFIXES or file.path.split("/")[-1].startswith("part-")
+        is_spark = file.path.split("/")[-1].startswith("part-")
+        return file.suffix in SUFFIXES or is_spark or isinstance(file, Held)
 
-    files = find(path)
-    fits = is_table if any(map(is_table, files)) else lambda f: f.suffix in JSON_LINES_SUFFIXES
+    files = find(held(path))
+    if not any(map(is_table, files)) and (shards := saved_shards(files)):
+        return shards
+    kinds = (_ARROW_SUFFIXES, JSON_LINES_SUFFIXES, WORKBOOK_SUFFIXES)
+    kind = next((kind for kind in kinds if any(file.suffix in kind for file in files)), ())
+    fits = is_table if any(map(is_table, files)) else lambda file: file.suffix in kind
     tables = named_as(files, fits, findings or Findings())
     return [f for f in tables if f.size] or tables  # Spark writes a file for an empty partition.
 
@@ -48,6 +59,7 @@ class TableFile:
     """One file of a table, with the columns that Spark keeps in folder names (`year=2020/`).
 
     With a `split`, only the rows that the column `split` gives to it are read, less that column.
+    With `nested`, a cell that holds a list or an object gives its JSON, and is not refused.
     """
 
     def __init__(
@@ -59,10 +71,11 @@ class TableFile:
         *,
         header: bool | None = None,
         split: str | None = None,
+        nested: bool = False,
     ) -> None:
         self.file, self.findings = file, (findings := findings or Findings())
         wanted = set(map(cells.column_name, expected))
-        stored = _opened(file, encoding, wanted, findings, header)
+        stored = _opened(file, encoding, wanted, findings, header, nested)
         self.stored, self._places = stored, {name: i for i, name in enumerate(stored.names)}
         self.findings.add(UNNAMED, file.path, stored.names.count(""))
         folders = [part.partition("=") for part in file.name.split("/")[:-1] if "=" in part]
@@ -122,23 +135,34 @@ class TableFile:
             texts, indices = Column(arrays.pop()).distinct
             ours = np.array([folder_split(text) == self._split for text in texts])[indices]
             if ours.any():
-                yield numbers[ours], [Column(array).values.filter(ours) for array in arrays]
+                yield numbers[ours], [Column(array).rows(ours) for array in arrays]
 
 
 def _opened(
-    file: File, encoding: str | None, wanted: set[str], findings: Findings, header: bool | None
+    file: File,
+    encoding: str | None,
+    wanted: set[str],
+    findings: Findings,
+    header: bool | None,
+    nested: bool,
 ) -> Any:
     """The reader of the file's format."""
     # Only now, since every job imports the readers, and pyarrow takes time and memory.
-    from neurst_like.readers.tables.delimited import Delimited
-    from neurst_like.readers.tables.parquet import Parquet
+    from neurst_like.readers.tables.formats.arrow import ArrowTable
+    from neurst_like.readers.tables.formats.delimited import Delimited
+    from neurst_like.readers.tables.formats.parquet import Parquet
+    from neurst_like.readers.tables.formats.workbook import Workbook
 
     if file.suffix in (".json", *JSON_LINES_SUFFIXES):
-        return JsonRecords(file, encoding)
-    with file.open() as stream:
-        start = stream.read(4)
-    if start == b"PAR1" or file.suffix == ".parquet":
-        return Parquet(file)
-    if file.suffix in _WORKBOOK_SUFFIXES and start in _WORKBOOK_STARTS:
-        raise ConfigError(f"{file.path} is a spreadsheet's workbook. Save its sheet as CSV.")
+        return JsonRecords(file, encoding, nested)
+    if file.suffix in _ARROW_SUFFIXES:
+        return ArrowTable(file, nested)
+    with file.open_unpacked() as stream:
+        start = stream.read(other_formats.START_BYTES)
+    if start.startswith(b"PAR1") or file.suffix == ".parquet":
+        return Parquet(file, nested)
+    # Some programs give text such a name.
+    if file.suffix in WORKBOOK_SUFFIXES and start.startswith(b"PK\3\4"):
+        return Workbook(file, wanted, findings, header)
+    other_formats.require_delimited(file, start)
     return Delimited(file, encoding, wanted, findings, header)

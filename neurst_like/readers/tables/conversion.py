@@ -181,7 +181,8 @@ def _decimal_mark(table: TableFile, chunks: Iterable[Chunk], numeric: list[str])
     votes, doubt = collections.Counter[str](), ""
     for numbers, columns in chunks:
         for name in (name for name in numeric if columns[name].is_text):
-            point, comma = (columns[name].matches(cells.NUMBER[mark]) for mark in ".,")
+            typed = columns[name].is_typed
+            point, comma = (columns[name].matches(cells.NUMBER[mark]) & typed for mark in ".,")
             votes.update({".": (point & ~comma).sum(), ",": (comma & ~point).sum()})
             for row in np.flatnonzero(point & comma & columns[name].matches(doubtful))[:1]:
                 where = f"{table.stored.where(numbers[row])}, column '{name}'"

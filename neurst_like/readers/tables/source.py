@@ -1,4 +1,4 @@
-"""CSV, TSV, Parquet and JSON tables as sources of raw values."""
+"""Tables, in files or in memory, as sources of raw values."""
 
 import collections
 from collections.abc import Callable, Collection, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from neurst_like.api.source import Batch
 from neurst_like.errors import ConfigError
-from neurst_like.readers.files import File, Locations
+from neurst_like.readers.files import File
 from neurst_like.readers.indexed import Indexed, objects
 from neurst_like.readers.splits import table_splits
 from neurst_like.readers.store import DiskArray, cached, key_of
@@ -24,12 +24,13 @@ from neurst_like.readers.summary import (
 from neurst_like.readers.tables import cells, times
 from neurst_like.readers.tables.columns import table_files
 from neurst_like.readers.tables.conversion import Conversion
+from neurst_like.readers.tables.held import Tables, held
 from neurst_like.readers.tables.parts import files_of
 from neurst_like.readers.tables.schema import TableSchema
 
 
 def read_table(
-    path: Locations,
+    path: Tables,
     target: str | None = None,
     *,
     numeric: Sequence[str] | None = None,
@@ -74,7 +75,7 @@ def read_table(
         )
     kinds = {name: is_category for names, is_category in given for name in names}
     unused = column_names(exclude) if numeric is None or categorical is None else None
-    findings = Findings()
+    findings, path = Findings(), held(path)
     files = _chosen(table_files(path, findings), split, kinds, target, encoding, findings)
     options = decimal, encoding, merge_spellings, date_order, header
     conversion = Conversion(target, kinds, unused, *options)
@@ -103,7 +104,7 @@ def read_table(
     return Indexed(count, look_up, key_of(facts, target), summaries=[summary], places=places)
 
 
-def has_split(path: Locations, split: str, names: Sequence[str], encoding: str | None) -> bool:
+def has_split(path: Tables, split: str, names: Sequence[str], encoding: str | None) -> bool:
     """Whether `read_table` finds rows of `split`. `names` are some of the columns that it reads."""
     return bool(files_of(table_files(path), split, column_names(names), encoding))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class Column:
-    """Some rows of a column. `values` is text, or an Arrow array of Parquet's numbers."""
+    """Some rows of a column. `values` is text, or an Arrow array of numbers."""
 
     def __init__(self, values: Any) -> None:
         self.values = pa.array(values, pa.string()) if isinstance(values, list) else values
+        self._listed = values if isinstance(values, list) else None
         self.is_text = pa.types.is_string(self.values.type)
         self._parts: dict[tuple[str, str], Any] = {}
 
@@ -44,6 +46,19 @@ class Column:
         spelt = texts.fill_null(0).to_numpy().astype(str)
         return np.where(texts.is_null(nan_is_null=True), "", spelt).tolist(), indices
 
+    @functools.cached_property
+    def is_typed(self) -> np.ndarray:
+        """For each row of text, whether someone typed it, and it was not stored as a number."""
+        if self._listed is None:
+            return np.ones(len(self.values), bool)
+        return np.array([not isinstance(cell, cells.Number) for cell in self._listed], bool)
+
+    def rows(self, kept: np.ndarray) -> Any:
+        """The values of the rows that are `kept`, for another `Column`."""
+        if self._listed is None:
+            return self.values.filter(kept)
+        return list(itertools.compress(self._listed, kept))
+
     def text(self) -> list[str]:
         return [self.distinct[0][index].lstrip(" ") for index in self.distinct[1].tolist()]
 
@@ -61,7 +76,10 @@ class Column:
         valid = pc.match_substring_regex(self._folded, f"^{cells.NUMBER[mark]}$")
         bare = pc.replace_substring_regex(self._folded, f"[^0-9e{mark}-]", "")
         values = _floats(pc.if_else(valid, pc.replace_substring(bare, ",", "."), "inf"))
-        return np.where(self.matches(cells.GAP), np.nan, values[self.distinct[1]])
+        values = np.where(self.matches(cells.GAP), np.nan, values[self.distinct[1]])
+        if mark == "." or self.is_typed.all():
+            return values
+        return np.where(self.is_typed, values, self.numbers("."))
 
     def seconds(self, form: str) -> np.ndarray:
         """Dates or times in the format `form`: NaN where missing, infinity where it is none."""

@@ -17,6 +17,7 @@ from neurst_like.readers.store import Blobs, cached, key_of
 from neurst_like.readers.summary import Findings, counted, summarise
 from neurst_like.readers.tables.cells import column_name
 from neurst_like.readers.tables.columns import table_files
+from neurst_like.readers.tables.held import Tables, held
 from neurst_like.readers.tables.labels import label_ids
 from neurst_like.readers.tables.parts import files_of
 
@@ -30,7 +31,7 @@ class TextSource(Indexed):
 
 
 def read_text_columns(
-    path: Locations,
+    path: Tables,
     columns: Sequence[str] = ("text",),
     split: str | None = None,
     *,
@@ -38,6 +39,7 @@ def read_text_columns(
     classes: Sequence[str] | None = None,
     merge_spellings: bool | None = None,
     encoding: str | None = None,
+    nested: bool = False,
 ) -> TextSource | None:
     """The rows of the tables that hold `split`, or None if none does. `row` is each one's line.
 
@@ -47,8 +49,9 @@ def read_text_columns(
         classes: By default, the labels that occur.
         merge_spellings: Whether labels that differ only in case or spacing are one class. With
             None they are, unless both spellings are common, which is refused.
+        nested: Whether a cell that holds a list or an object gives its JSON, and is not refused.
     """
-    findings = Findings()
+    findings, path = Findings(), held(path)
     files = table_files(path, findings)
     expected = [*columns, *([label] if isinstance(label, str) else LABEL_NAMES * label)]
     chosen = files_of(files, split, expected, encoding) if split else dict.fromkeys(files)
@@ -56,7 +59,10 @@ def read_text_columns(
         return None
 
     def build(folder: Path) -> dict[str, Any]:
-        tables = [TextTable(file, expected, encoding, split=part) for file, part in chosen.items()]
+        tables = [
+            TextTable(file, expected, encoding, split=part, nested=nested)
+            for file, part in chosen.items()
+        ]
         warnings, sha = [line for table in tables for line in table.warnings], hashlib.sha256()
         places = [(table, index) for table in tables for index in range(len(table))]
 
@@ -83,7 +89,7 @@ def read_text_columns(
         return {"sha": sha.hexdigest(), "classes": found, "warnings": warnings}
 
     options = (tuple(columns), label, classes and tuple(classes), merge_spellings, encoding)
-    folder, facts = cached("text-columns", key_of([*chosen.items()], options), build)
+    folder, facts = cached("text-columns", key_of([*chosen.items()], options, nested), build)
     facts["warnings"] += findings.warnings
     return _opened(path, files, columns, folder, facts)
 

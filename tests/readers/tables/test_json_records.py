@@ -1,6 +1,8 @@
 import gzip
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from readers.samples import write
 
@@ -35,7 +37,6 @@ BROKEN = {
     "text.json": (json.dumps(RECORDS).replace("-3", '"cheap"'), "record 2, column 'price'"),
     "half.jsonl": (LINES.replace("Oslo", r"\ud83d"), "line 2: 'city' has half of a character"),
     "empty.jsonl": ("\n", "is empty"),
-    "book.xlsx": (b"PK\3\4\0", "is a spreadsheet's workbook"),
 }
 
 
@@ -65,3 +66,20 @@ def test_json_beside_a_csv_is_passed_over(tmp_path):
     write(tmp_path / "t.csv", CSV)
     write(tmp_path / "log.jsonl", LINES)
     assert len(read_table(tmp_path, target="price")) == 3
+
+
+def test_a_stored_number_keeps_its_point_beside_text_with_a_comma(tmp_path):
+    path = write(tmp_path / "t.json", json.dumps([{"x": 1.234}, {"x": "2,5"}]))
+    assert read_table(path).read([0, 1])["x"].tolist() == pytest.approx([1.234, 2.5])
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_a_nested_cell_gives_its_json_if_that_is_asked_for(kind, tmp_path):
+    records = [{"messages": [{"role": "user", "content": "é", "weight": 0.5, "turn": 1}]}]
+    path = write(tmp_path / f"t.{kind}", json.dumps(records[0]))
+    if kind == "parquet":
+        pq.write_table(pa.Table.from_pylist(records), path)
+    [cell] = read_text_columns(path, ["messages"], nested=True).read([0])["messages"]
+    assert cell == json.dumps(records[0]["messages"])
+    with pytest.raises(ConfigError, match="neither a number nor text"):
+        read_text_columns(path, ["messages"])

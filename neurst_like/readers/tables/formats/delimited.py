@@ -22,15 +22,15 @@ from neurst_like.errors import ConfigError
 from neurst_like.readers import summary
 from neurst_like.readers.decoding import read_blocks
 from neurst_like.readers.files import File
-from neurst_like.readers.tables import cells, headers
-from neurst_like.readers.tables.headers import Row
+from neurst_like.readers.tables import cells
+from neurst_like.readers.tables.formats import headers
+from neurst_like.readers.tables.formats.headers import Row
+from neurst_like.readers.tables.formats.rows import TOTALS, TypedRows, is_filler
 
 _SEPARATORS = "\t;,|"  # The earlier wins a tie, since a comma may be a decimal mark.
-_RULE = re.compile(r"\s*[-=_]{3,}[-=_\s]*")
-_TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 
-class Delimited:
+class Delimited(TypedRows):
     """One file. `expected` holds column names that help to tell the header from a title.
 
     `header` is whether the file has one, or None to find that out.
@@ -44,30 +44,14 @@ class Delimited:
         findings: Any,
         header: bool | None = True,
     ) -> None:
-        self.where, self._findings = lambda line: f"{file.path}, line {line}", findings
+        self.where = lambda line: f"{file.path}, line {line}"
         self._blocks = functools.partial(read_blocks, file, encoding, findings)
         head = list(itertools.islice(io.StringIO(next(self._blocks(), "")), 100))
         if declared := head and re.fullmatch(r'"?sep=(.)"?\s*', head[0]):
             head[0] = "\n"
         self.separator = declared[1] if declared else _separator(head, expected)
-        if not (sample := _sample(head, self.separator)):
-            raise ConfigError(f"{file.path} is empty. Check the path.")
-        self.header_line, self.header = headers.header(sample, expected)
-        if header is None:
-            header = headers.is_header(sample, self.header_line, expected, self.where)
-        self.has_header = header
-        if not header:
-            above = headers.titles(sample, self.header_line)
-            self.header_line = above[-1] if above else int(bool(declared))
-            self.header = headers.numbered(sample)
-            findings.add(summary.HEADLESS, file.path, not expected)
-        for title in (line for line, _ in sample if line < self.header_line + (not header)):
-            findings.add(summary.SKIPPED, self.where(title))
-        self.names = names = list(map(cells.column_name, self.header))
-        while names and not names[-1]:
-            names.pop()
-        if names and names[0] not in expected and names[0].lstrip("#_") in expected - {*names}:
-            names[0] = names[0].lstrip("#_")  # `numpy.savetxt` starts its header with a #.
+        sample = _sample(head, self.separator)
+        super().__init__(file.path, sample, expected, findings, header, int(bool(declared)))
 
     def below_header(self) -> Iterator[str]:
         blocks, above = self._blocks(), self.header_line
@@ -82,13 +66,12 @@ class Delimited:
                 break
             yield np.arange(line, line := line + len(table)), [table[i].chunk(0) for i in indices]
         rows = self.rows(itertools.chain([text], blocks), line, keep_empty)
-        while batch := dict(itertools.islice(rows, 200 + 400_000 // len(self.header))):
-            yield np.array([*batch]), [[row[i] for row in batch.values()] for i in indices]
+        yield from self._batched(rows, indices)
 
     def _parse_regular(self, text: str) -> Any:
         """A table with a row for each line, or None if any line needs a closer look."""
         mark, name = re.escape(self.separator), next(filter(None, self.header)).split('"')[0]
-        words = "|".join([*_TOTALS, re.escape(name.strip())])
+        words = "|".join([*TOTALS, re.escape(name.strip())])
         odd = rf'(?im)^[^0-9a-z\n]*(?:$|(?:{words})[ :]*(?:["{mark}]|$))|^[ "]*#'
         cell = rf'(?:"(?:[^"\n]|"")*"| *(?:[^" \n{mark}][^\n{mark}]*)?)'
         whole, names = pa.scalar(text.removesuffix("\n")), list(map(str, range(len(self.header))))
@@ -110,32 +93,7 @@ class Delimited:
     def rows(
         self, blocks: Iterable[str], first_line: int, keep_empty: bool = False
     ) -> Iterator[Row]:
-        width, totals, last = len(self.names), [], 0
-        empty: list[Row] = []  # Held back until it is clear that another row follows.
-        for line, row in self._records(blocks, first_line):
-            hashed = (first := next(filter(str.strip, row), "")).startswith("#")
-            if keep_empty and not first and max(1, len(row)) >= width:
-                empty.append((line, row or [""]))
-            elif _is_filler(row) or row == self.header or (hashed and len(row) == 1 < width):
-                self._findings.add(summary.SKIPPED, self.where(line), bool(row))
-            elif len(row) < width or any(map(str.strip, row[width:])):
-                model = f"the header on line {self.header_line}" if self.has_header else "a row"
-                raise ConfigError(
-                    f"{self.where(line)} has {len(row)} cells, but {model} has {width}. If the "
-                    "file is not cut off, add the missing cells or put quotes round those that "
-                    f"hold {self.separator!r}."
-                )
-            else:
-                yield from (*empty, (line, row))
-                empty, last = [], line
-                if first.strip(" :").lower() in _TOTALS:
-                    totals.append(line)
-                if hashed and first == row[0] and first.upper() != "#N/A":
-                    self._findings.add(summary.HASHED, self.where(line))
-        if totals == [last]:
-            raise ConfigError(f"{self.where(last)} is a row of totals. Delete it.")
-        for line, _ in empty:
-            self._findings.add(summary.SKIPPED, self.where(line))
+        return self._data(self._records(blocks, first_line), keep_empty)
 
     def _records(self, blocks: Iterable[str], first_line: int) -> Iterator[Row]:
         lines, line = itertools.chain.from_iterable(map(io.StringIO, blocks)), first_line
@@ -161,15 +119,10 @@ class Delimited:
             ) from error
 
 
-def _is_filler(row: list[str]) -> bool:
-    joined = "".join(row)
-    return not joined.strip() or bool(_RULE.fullmatch(joined) and _RULE.fullmatch(row[0]))
-
-
 def _sample(lines: list[str], separator: str) -> list[Row]:
     reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True), list[Row]()
     with contextlib.suppress(csv.Error):  # An overlong cell, which reading the rows will report.
-        rows.extend((reader.line_num, row) for row in reader if not _is_filler(row))
+        rows.extend((reader.line_num, row) for row in reader if not is_filler(row))
     return rows
 
 

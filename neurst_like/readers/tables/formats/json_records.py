@@ -14,7 +14,9 @@ from neurst_like.readers.tables import cells
 
 _ADVICE = "Give one object for each row, as pandas does with orient='records'."
 # Numbers stay as they are spelt, so that they follow the same rules as a CSV's.
-_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
+_DECODER = json.JSONDecoder(
+    parse_float=cells.Number, parse_int=cells.Number, parse_constant=cells.Number
+)
 
 
 class JsonRecords:
@@ -23,8 +25,8 @@ class JsonRecords:
     has_header = True
     separator = ""
 
-    def __init__(self, file: File, encoding: str | None) -> None:
-        self._file, self._encoding = file, encoding
+    def __init__(self, file: File, encoding: str | None, nested: bool) -> None:
+        self._file, self._encoding, self._nested = file, encoding, nested
         first = next((line for _, line in self._lines() if line.strip()), "")
         self._is_list = file.suffix == ".json" and first.lstrip().startswith("[")
         self.header = list(dict.fromkeys(key for _, record in self._records() for key in record))
@@ -68,7 +70,11 @@ class JsonRecords:
 
     def _cell(self, number: int, key: str, record: dict[str, Any]) -> str:
         value = record.get(key)
+        if isinstance(value, cells.Number):
+            return value
         if isinstance(value, dict | list):
+            if self._nested:
+                return json.dumps(_with_numbers(value))
             raise ConfigError(
                 f"{self.where(number)}: '{key}' holds a JSON list or object, which is neither a "
                 f"number nor text. Flatten it, or list it in `exclude`. {_ADVICE}"
@@ -82,3 +88,12 @@ class JsonRecords:
                 "cut in two. Remove that escape."
             ) from error
         return text
+
+
+def _with_numbers(value: Any) -> Any:
+    """What `json.loads` would have given."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_numbers, value))
+    return json.loads(value) if isinstance(value, cells.Number) else value

@@ -1,7 +1,6 @@
 """Parquet files, as columns of numbers or of text."""
 
 import contextlib
-import datetime
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from neurst_like.errors import ConfigError
 from neurst_like.readers.files import File
 from neurst_like.readers.store import local_path
 from neurst_like.readers.tables import cells
+from neurst_like.readers.tables.formats.arrow import cells_of
 
 
 class Parquet:
@@ -20,7 +20,8 @@ class Parquet:
 
     has_header = True
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, nested: bool) -> None:
+        self._nested = nested
         self._file, self.separator, self.where = file, "", lambda row: f"{file.path}, row {row}"
         with self._opened() as parquet:
             self.header = parquet.schema_arrow.names
@@ -31,7 +32,7 @@ class Parquet:
         with self._opened() as parquet:
             for batch in parquet.iter_batches(1000 + 400_000 // len(self.names), columns=names):
                 numbers = np.arange(start, start := start + batch.num_rows)
-                yield numbers, [self._values(batch.column(name), name) for name in names]
+                yield numbers, [cells_of(batch[x], self._nested, self._file.path, x) for x in names]
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -41,22 +42,4 @@ class Parquet:
         except (pa.ArrowException, OSError) as error:
             raise ConfigError(
                 f"{self._file.path} is cut off, damaged or not Parquet ({error}). Copy it again."
-            ) from error
-
-    def _values(self, column: Any, name: str) -> Any:
-        column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-        if pa.types.is_decimal(kind := column.type) or pa.types.is_float16(kind):
-            return column.cast(pa.float64())
-        if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-            return column
-        if pa.types.is_timestamp(kind):  # Python's datetime has no nanoseconds.
-            column = column.cast(pa.timestamp("us", kind.tz), safe=False)
-        spelt = str, bool, datetime.date, datetime.time  # As a CSV export would spell them.
-        try:
-            values = ("" if value is None else value for value in column.to_pylist())
-            return [str(value) if isinstance(value, spelt) else value.decode() for value in values]
-        except (AttributeError, ValueError, OverflowError) as error:
-            raise ConfigError(
-                f"{self._file.path}: the column '{name}' holds {str(kind)[:80]}, which is "
-                "neither a number nor text. Flatten it, or list it in `exclude`."
             ) from error
