@@ -6,6 +6,7 @@ it needs no TensorFlow.
 
 - Format 1 has one file of raw arrays, named by position.
 - Formats 1 and 2 use the phrases of a refusal as the keys of their facts.
+- Release 0.1 gave each head of attention a LoRA factor of its own, in adapters too.
 """
 
 import dataclasses
@@ -77,6 +78,27 @@ def format_1_names(paths: Mapping[str, str], model: Any, trained: Collection[str
     ]
     renames = dict(zip([*weights, *slots], new_names, strict=True))
     return ArrayNames(renames, {renames[key]: path for key, path in weights.items()})
+
+
+def keep_per_head_factors(model: Any, stored: Collection[tuple[str, tuple[int, ...]]]) -> bool:
+    """Gives `model` LoRA factors for each head where the `stored` paths and shapes have them.
+
+    Two matrices of the same rank can't hold their product, so such a run goes on in that form.
+    Returns whether any layer has changed.
+    """
+    from neurst_like import private  # It imports Keras.
+
+    def unnumbered(path: str) -> str:
+        return re.sub(r"_\d+/", "/", "/".join(path.split("/")[-2:]))
+
+    known = {(unnumbered(path), shape) for path, shape in stored}
+    changed = False
+    for layer in filter(private.has_matrix_factors, private.all_layers(model)):
+        per_head = (*private.kernel_shape(layer)[:-1], layer.lora_rank)
+        if (unnumbered(layer.lora_kernel_a.path), per_head) in known:
+            private.use_per_head_factors(layer)
+            changed = True
+    return changed
 
 
 def nadam_product(beta_1: float, steps: int) -> float:

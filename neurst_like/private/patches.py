@@ -106,5 +106,10 @@ EMBEDDING_CALL = Patch(keras.layers.Embedding, "call")
 EMBEDDING_SAVE = Patch(keras.layers.Embedding, "save_own_variables")
 EMBEDDING_LOAD = Patch(keras.layers.Embedding, "load_own_variables")
 
+# From the first use of `LoRA` on attention: the factors are two matrices. See `lora.py`.
+EINSUM_KERNEL = Patch(keras.layers.EinsumDense, "kernel")
+EINSUM_QUANTIZED_CALL = Patch(keras.layers.EinsumDense, "quantized_call")
+EINSUM_SAVE = Patch(keras.layers.EinsumDense, "save_own_variables")
+
 # Always, under Keras 3.15, which adds a column to a square matrix as if it were a row.
 ADD = Patch(getattr(backend, "numpy", None), "add")  # Keras 3.16 has moved that module.

@@ -14,8 +14,9 @@ import keras
 import numpy as np
 
 from neurst_like import private
+from neurst_like.api.backend import Alone, Backend
 from neurst_like.api.observer import Observer
-from neurst_like.checkpoints import format, layer_state, names
+from neurst_like.checkpoints import format, layer_state, migrations, names
 from neurst_like.checkpoints.state import sha256_of
 from neurst_like.checkpoints.store import Store
 from neurst_like.errors import ConfigError
@@ -26,6 +27,9 @@ from neurst_like.run_folder.adapter import InBase, Named
 from neurst_like.step.transforms.patterns import listed, selected
 
 _LORA_FACTOR = re.compile(r"(.*)/lora_(kernel|embeddings)_[ab]")
+
+Shapes = list[tuple[str, tuple[int, ...]]]
+"""The shapes of some weights, each after its path."""
 
 
 class Saved(NamedTuple):
@@ -71,7 +75,20 @@ def load_all(model: keras.Model, location: Path, observer: Observer) -> None:
 
 def load_adapter(model: keras.Model, path: str | os.PathLike[str]) -> None:
     """Puts what `save_adapter` wrote on a model that has been built from the same base."""
-    _assign_all(model, Saved(adapter.read_into(model, Path(path)), {}), Path(path))
+    found = adapter.read_into(model, Path(path))
+    with (Backend.current or Alone()).scope():
+        migrations.keep_per_head_factors(model, _shapes(found))
+    _assign_all(model, Saved(found, {}), Path(path))
+
+
+def factor_shapes(saved: Store | str) -> Shapes:
+    """Those of LoRA's factors in a store's newest checkpoint, or in what `read` would read."""
+    if isinstance(saved, Store):
+        newest = saved.latest(lambda fault: None)  # A resume warns of any damage.
+        return _shapes(_saved_in(newest).weights) if newest else []
+    with fetched(saved, checkpoints=True, newest=1) as path:
+        is_merged = path.suffix != adapter.SUFFIX and (path.is_file() or outputs.is_finished(path))
+    return [] if is_merged else _shapes(read(saved, Observer()).weights)
 
 
 def has_lora(checkpoint: Path) -> bool:
@@ -84,7 +101,7 @@ def load_mean(model: keras.Model, checkpoints: Sequence[Path]) -> None:
     for folder in checkpoints:
         _assign_all(model, _saved_in(_read_checkpoint(folder)), folder)
         # The product of the factors' means is not the mean of their products.
-        with _lora_merged(model):
+        with lora_merged(model):
             arrays = model.get_weights()
         totals = totals or [a if a.dtype.kind in "biu" else np.zeros(a.shape) for a in arrays]
         for total, array in zip(totals, arrays, strict=True):
@@ -114,10 +131,7 @@ class WarmStart:
 
     def load(self, model: keras.Model, observer: Observer) -> None:
         paths = [weight.path for weight in model.weights]
-        holders = layer_state.holders(model)
-        states = {name: f"{layer.path or layer.name}/state" for name, layer in holders.items()}
-        choices = [*paths, *states.values()]
-        chosen = selected(choices, self.include, self.exclude, "WarmStart")
+        holders, states, chosen = layer_state.holders(model), _states(model), self._chosen(model)
         found, layers = read(self.path, observer)
         keys = _keys([path for path, _ in found], model)
         offered = _without_merged_lora(dict(zip(keys, found, strict=True)))
@@ -172,6 +186,18 @@ class WarmStart:
         ]
         observer.notice("\n".join([f"Warm start from {self.path}:", *lines]))
 
+    def loads_factors(self, model: keras.Model) -> bool:
+        """Whether the patterns pick any of LoRA's factors in `model`."""
+        paths = enumerate(weight.path for weight in model.weights)
+        return bool(
+            {index for index, p in paths if _LORA_FACTOR.fullmatch(p)} & self._chosen(model)
+        )
+
+    def _chosen(self, model: keras.Model) -> set[int]:
+        """The indices that the patterns pick, among the weights and then the layers' states."""
+        choices = [*(weight.path for weight in model.weights), *_states(model).values()]
+        return selected(choices, self.include, self.exclude, "WarmStart")
+
     def _load_state(
         self, layer: keras.Layer, entries: layer_state.Entries, other_rows: bool
     ) -> str:
@@ -187,6 +213,17 @@ class WarmStart:
                 f"WarmStart.exclude = '{layer.name}/state|...'."
             ) from error
         return "loaded"
+
+
+def _states(model: keras.Model) -> dict[str, str]:
+    """The path by which a pattern knows each layer's other state."""
+    holders = layer_state.holders(model).items()
+    return {name: f"{layer.path or layer.name}/state" for name, layer in holders}
+
+
+def _shapes(found: Named) -> Shapes:
+    factors = ((path, array) for path, array in found if _LORA_FACTOR.fullmatch(path))
+    return [(path, array.shape) for path, array in factors if not isinstance(array, InBase)]
 
 
 def _read_checkpoint(folder: Path) -> format.Checkpoint:
@@ -250,7 +287,7 @@ def _keys(paths: Sequence[str], model: keras.Model) -> list[str]:
 
 
 @contextlib.contextmanager
-def _lora_merged(model: keras.Model) -> Iterator[None]:
+def lora_merged(model: keras.Model) -> Iterator[None]:
     """For a block, adds LoRA's factors into the kernels and zeroes them, as a save and load do."""
     layers = [x for x in private.all_layers(model) if getattr(x, "lora_enabled", False)]
     before = [layer.get_weights() for layer in layers]

@@ -21,6 +21,7 @@ from neurst_like.run_folder import assets, outputs, weights
 from neurst_like.step.learner import Learner
 from neurst_like.step.tables import storage
 from neurst_like.training import settings
+from neurst_like.training.frozen_base import keep_stored_factors
 
 
 def opened(
@@ -44,6 +45,7 @@ def opened(
         model = None
     if from_config := model is None:
         model = settings.built_model(chosen, task, backend)
+        keep_stored_factors(model, str(file), None, backend, observer)
     learner = settings.learner(chosen, task, model, backend)
     if from_config:
         if not learner.model.built or not learner.model.weights:

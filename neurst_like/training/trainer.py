@@ -35,7 +35,7 @@ from neurst_like.training import settings
 from neurst_like.training.callbacks import Callbacks, as_list
 from neurst_like.training.facts import callback_facts, loss_facts, run_facts
 from neurst_like.training.feed import TaskFeed
-from neurst_like.training.frozen_base import warm_start_base
+from neurst_like.training.frozen_base import keep_stored_factors, warm_start_base
 from neurst_like.training.journal import Journal
 from neurst_like.training.loop import Cadence, Loop
 from neurst_like.training.model import WrappedModel
@@ -166,6 +166,7 @@ class Trainer(settings.Settings):
         with announced(observer, "loading the data and building the model"):
             files = assets.share(task, job.folder if resuming else None, backend)
             model = settings.built_model(self, task, backend)
+            keep_stored_factors(model, job.store, self.warm_start, backend, observer)
             started_weights = self._give_vocabularies(model, resuming, job)
             batches = settings.training_batches(self, task, model, backend, observer)
         if batches.note and backend.topology.processes > 1:

@@ -6,6 +6,7 @@ import shutil
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import neurst_like
@@ -64,6 +65,62 @@ def test_the_factors_and_the_head_are_trained_and_start_as_the_base():
     LoRA(also_train="key/bias").apply(model)
     assert trained_paths(model) == [*FACTORS, "key/bias", *HEAD]
     np.testing.assert_array_equal(model(X), before)
+
+
+def projection(equation, shape):
+    """A model of one `EinsumDense` called `query`, from 12 inputs to 12 outputs."""
+    x = keras.Input((5, 4, 3) if equation.startswith("btnh") else (5, 12))
+    return keras.Model(x, layers.EinsumDense(equation, (5, *shape), name="query")(x))
+
+
+def with_random_factors(model, **settings):
+    LoRA(**settings).apply(model)
+    for seed, factor in enumerate(model.trainable_weights):
+        factor.assign(random(*factor.shape, seed=seed))
+    return [factor.numpy() for factor in model.trainable_weights]
+
+
+@pytest.mark.parametrize(
+    ("equation", "shape"),
+    [
+        pytest.param("btd,dnh->btnh", (4, 3), id="Keras's query"),
+        pytest.param("btd,ndh->btnh", (4, 3), id="Gemma's query"),
+        pytest.param("btnh,nhd->btd", (12,), id="attention's output"),
+        pytest.param("btnh,dnh->btd", (12,), id="outputs first"),
+    ],
+)
+def test_the_update_is_the_papers_and_a_saved_file_has_it_merged(equation, shape, tmp_path):
+    model = projection(equation, shape)
+    x = random(2, *model.input_shape[1:])
+    before = model(x).numpy()
+    a, b = with_random_factors(model, rank=2, alpha=6)
+    assert a.size + b.size == 2 * 12 * 2
+    expected = before + (6 / 2 * x.reshape(-1, 12) @ a.reshape(12, 2) @ b).reshape(before.shape)
+    np.testing.assert_allclose(model(x), expected, atol=1e-4)
+    model.save(tmp_path / "model.keras")
+    opened = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(opened(x), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_a_quantised_kernel_gets_the_same_update(mode, tmp_path):
+    (model := projection("btd,dnh->btnh", (4, 3))).quantize(mode)
+    before = model(x := random(2, 5, 12)).numpy()
+    a, b = with_random_factors(model, rank=2, alpha=1)
+    expected = before + (x @ a @ b / 2).reshape(before.shape)
+    with tf.GradientTape() as tape:
+        np.testing.assert_allclose(y := model(x), expected, atol=1e-4)
+    assert all(np.any(g) for g in tape.gradient(y, model.trainable_weights))
+    model.save(tmp_path / "model.keras")  # Keras quantises the merged kernel anew.
+    error = keras.saving.load_model(tmp_path / "model.keras")(x) - expected
+    assert np.linalg.norm(error) < 0.2 * np.linalg.norm(expected - before)
+
+
+def test_the_first_factor_starts_as_pefts_does():
+    x = keras.Input((2, 400))
+    LoRA().apply(model := keras.Model(x, layers.MultiHeadAttention(4, 5)(x, x)))
+    assert [tuple(w.shape) for w in model.trainable_weights] == [(400, 8), (8, 20)] * 2
+    assert np.abs(model.trainable_weights[0]).max() == pytest.approx(400**-0.5, rel=0.01)
 
 
 def test_with_no_inner_model_all_of_it_is_the_base():

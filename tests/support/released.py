@@ -122,5 +122,34 @@ def backed_up(folder, epochs):
     return inner, model.fit(*points(), batch_size=8, epochs=epochs, callbacks=callbacks, **quiet)
 
 
+SEQUENCES = np.random.default_rng(0).normal(size=(8, 3, 4)).astype(np.float32)
+
+
+def attending():
+    """Attention of two heads, whose first weights are the same in every release."""
+    x = keras.Input((3, 4))
+    model = keras.Model(x, layers.MultiHeadAttention(2, 3, name="attention")(x, x))
+    random = np.random.default_rng(1)
+    model.set_weights([random.normal(0, 0.5, weight.shape) for weight in model.weights])
+    return model
+
+
+def adapted(folder, steps, **settings):
+    """Its first two steps are tests/checkpoints/per_head_lora/run/."""
+    task = neurst_like.SupervisedTask(attending, "mse", (SEQUENCES, SEQUENCES))
+    return (
+        _trainer(task, train_steps=steps, lora=neurst_like.LoRA(1), **settings).train(folder).model
+    )
+
+
+def adapted_by_fit(folder, epochs):
+    """Its first two epochs are tests/checkpoints/per_head_lora/backup/."""
+    model = neurst_like.GradAccumModel(inner := attending(), lora=neurst_like.LoRA(1))
+    model.compile(keras.optimizers.Adam(0.01), "mse", jit_compile=False)
+    backup = keras.callbacks.BackupAndRestore(folder, delete_checkpoint=False)
+    model.fit(SEQUENCES, SEQUENCES, batch_size=8, epochs=epochs, callbacks=[backup], verbose=0)
+    return inner
+
+
 # Each returns its model.
 RUNS = {run.__name__: run for run in (token_weighted, resumable, fit_plain, fit_masked)}

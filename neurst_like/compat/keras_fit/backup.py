@@ -15,6 +15,7 @@ from neurst_like.checkpoints.format import Checkpoint
 from neurst_like.checkpoints.lock import locked
 from neurst_like.checkpoints.manager import CheckpointManager
 from neurst_like.checkpoints.state import TrainState
+from neurst_like.checkpoints.store import Store
 from neurst_like.errors import ConfigError, require_positive
 from neurst_like.remote.mirror import is_url
 from neurst_like.step.transforms.patterns import base_of
@@ -48,6 +49,7 @@ class Backup:
         require_positive(True, save_freq=steps)
         self.cadence = Cadence(checkpoint_steps=steps, checkpoint_each_epoch=steps is None)
         self._folder = Path(name)
+        self.store = Store(self._folder / "checkpoints")
         self.how_to_resume = f"Run the script again to go on from {self._folder}."
         self._keep = 2 if callback.double_checkpoint else 1
         self._deletes = callback.delete_checkpoint
@@ -85,7 +87,7 @@ class Backup:
             with contextlib.closing(manager):
                 yield manager, manager.resume(sys.maxsize)
             if folder and self._deletes:
-                shutil.rmtree(folder / "checkpoints")
+                shutil.rmtree(self.store.folder)
                 (folder / ".lock").unlink(missing_ok=True)
                 with contextlib.suppress(OSError):  # Files of the user's own stay.
                     folder.rmdir()

@@ -24,7 +24,7 @@ from neurst_like.step.options import StepOptions
 from neurst_like.training.callbacks import Callbacks, Logs, as_list
 from neurst_like.training.evaluation import Evaluation
 from neurst_like.training.facts import callback_facts, loss_facts
-from neurst_like.training.frozen_base import share_all_but_base
+from neurst_like.training.frozen_base import keep_stored_factors, share_all_but_base
 from neurst_like.training.loop import Cadence, Loop
 from neurst_like.training.model import WrappedModel
 from neurst_like.training.progress.script import ScriptObserver
@@ -177,6 +177,8 @@ class GradAccumModel(WrappedModel):
 
         with stopping_on_signals(backup is not None, _HOW_TO_SAVE) as signals, self.in_training():
             observer = Observers(signals, ScriptObserver(self.backend, verbose))
+            if backup:
+                keep_stored_factors(self.model, backup.store, None, self.backend, observer)
             feed = self._feed(data, range(initial_epoch, epochs), observer)
             if self.backend.topology.processes > 1:
                 identity.require_same_on_all_ranks(self.backend, identity.of_model(self.model))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import keras
+import numpy as np
 
 from neurst_like import private
 from neurst_like.errors import ConfigError, require_positive
@@ -15,14 +16,14 @@ _HARMLESS_RANK = 256  # Up to this, a rank that is too large for small layers wa
 
 @dataclasses.dataclass(frozen=True)
 class LoRA:
-    """Low-rank adaptation, by Keras's own `enable_lora`.
+    """Low-rank adaptation, with `rank` and `alpha` as in the paper and in PEFT.
 
     The base is each model within the model that has an adapted layer, such as a KerasHub backbone.
     It is frozen, and the layers around it, such as a new head, are trained. If an adapted layer is
     in no inner model, the whole model is the base.
 
     Args:
-        rank: That of the factors.
+        rank: That of each kernel's update, as a matrix from all its inputs to all its outputs.
         alpha: The factors' product is multiplied by `alpha / rank`.
         layers: A regular expression for the paths of the layers to adapt. By default, attention's
             query and value projections.
@@ -92,14 +93,37 @@ def adapted_layers(model: keras.Model) -> dict[int, tuple[int, float]]:
 def add_factors(layer: keras.Layer, rank: int, alpha: float) -> None:
     """The factors are trainable even if `layer` was frozen."""
     before = {id(weight) for weight in layer.weights}
-    layer.enable_lora(rank, alpha)
+    if isinstance(layer, keras.layers.Embedding):
+        layer.enable_lora(rank, alpha)
+    else:
+        # PEFT's, within 1 / sqrt(inputs), so that a learning rate carries over too.
+        initializer = keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
+        layer.enable_lora(rank, alpha, initializer)
+        private.use_matrix_factors(layer, initializer)
     for weight in layer.weights:
         if id(weight) not in before:
             weight.trainable = True
 
 
+def factor_matrices(layer: keras.Layer) -> tuple[np.ndarray, np.ndarray]:
+    """A dense layer's factors, as `(inputs, k)` and `(k, outputs)`.
+
+    `k` is the rank, or that times the number of heads if each head has its own first factor.
+    """
+    a, b = layer.lora_kernel_a.numpy(), layer.lora_kernel_b.numpy()
+    if a.ndim == 2:
+        return a, b
+    inputs, (*heads, last) = private.kernel_axes(layer)
+    count = math.prod(a.shape[axis] for axis in heads)
+    a = a.transpose(*inputs, *heads, last).reshape(-1, count * layer.lora_rank)
+    return a, np.kron(np.eye(count, dtype=b.dtype), b)
+
+
 def _full_rank(layer: keras.Layer) -> int:
     """The rank of the layer's kernel or table as a matrix, beyond which factors add nothing."""
+    if isinstance(layer, keras.layers.EinsumDense):
+        shape = private.kernel_shape(layer)
+        return min(math.prod(shape[axis] for axis in axes) for axes in private.kernel_axes(layer))
     *rows, columns = layer.weights[0].shape
     return min(math.prod(rows), columns)
 
