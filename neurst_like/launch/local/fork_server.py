@@ -22,7 +22,13 @@ from typing import Any
 from neurst_like.cluster import pmi
 from neurst_like.errors import Crash
 from neurst_like.launch.channel import POLL_SECONDS
-from neurst_like.launch.local.process import Process, Spawned, adopting_orphans, die_with
+from neurst_like.launch.local.process import (
+    Process,
+    Spawned,
+    adopting_orphans,
+    die_with,
+    take_group_along,
+)
 
 _REQUEST_BYTES = 1 << 20
 _MOST_DESCRIPTORS = 4
@@ -139,6 +145,7 @@ def serve(descriptor: int) -> tuple[dict[str, Any], list[int]]:
             for received in descriptors:
                 os.close(received)
     die_with(launcher)
+    take_group_along()
     request, (log, *handed) = json.loads(message), descriptors
     for stream in (1, 2):
         os.dup2(log, stream)

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import signal
 import subprocess
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
@@ -19,6 +21,7 @@ _TAIL_LINES = 12
 _STACK_LINES = 5
 _LINE_WIDTH = 400
 _prctl = ctypes.CDLL(None).prctl
+_adopters, _counting = 0, threading.Lock()
 
 
 class Process:
@@ -118,11 +121,39 @@ def die_with(launcher: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
+def take_group_along() -> None:
+    """In a group's leader: has the kernel kill the group when this process goes, even by kill -9.
+
+    If the launcher is killed too, nobody else is left to end a data loader's processes. Only this
+    process holds the pipe, so it closes with it. The end that closes first signals the other's
+    owner, which is the group.
+    """
+    ends = list(os.pipe())
+    for end in ends:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close_copies() -> None:
+        while ends:
+            os.close(ends.pop())
+
+    os.register_at_fork(after_in_child=close_copies)
+
+
 @contextlib.contextmanager
 def adopting_orphans() -> Iterator[None]:
     """Makes this process the parent of any descendant whose own parent exits in the block."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    _count_adopters(1)
     try:
         yield
     finally:
-        _prctl(_PR_SET_CHILD_SUBREAPER, 0)
+        _count_adopters(-1)
+
+
+def _count_adopters(change: int) -> None:
+    """The setting is the whole process's, and several of its threads may be starting jobs."""
+    global _adopters
+    with _counting:
+        _adopters += change
+        _prctl(_PR_SET_CHILD_SUBREAPER, int(_adopters > 0))
