@@ -90,7 +90,7 @@ def get_backend(name: str | None = None, replicas: int | None = None) -> "Backen
     if name not in (None, backend.name) or replicas not in (None, backend.size):
         raise ConfigError(
             f"This process runs the {backend.name} backend with {backend.size} replica(s), "
-            "and can't start another."
+            "and can't start another. `neurst_like.spawn` runs a function on any, in new processes."
         )
     return backend
 
@@ -110,8 +110,9 @@ def _start(name: str | None, replicas: int | None) -> "Backend":
         )
     if not launched and engine.multi_process:
         raise ConfigError(
-            f"The {name} backend needs its processes started for it here. "
-            f"Use `python -m trainer --backend={name} --replicas=N`."
+            f"The {name} backend needs its processes started for it. Put the work in a function "
+            f"and call `neurst_like.spawn(function, backend={name!r}, replicas={replicas or 2})`, "
+            f"or use `neurst-like run --backend={name} --replicas={replicas or 2} script.py`."
         )
     # The class that `_BUILT_IN` or an entry point names, such as `Horovod` in horovod.py.
     backend: Backend = pkgutil.resolve_name(engine.adapter)(topology)

@@ -37,6 +37,7 @@ _HOMES = {
     "load_adapter": "run_folder.weights",
     "save_adapter": "run_folder.adapter",
     "sharded_embeddings": "step.tables.layers",
+    "spawn": "launch.spawn.caller",
     "train_on": "launch.pools.commands",
 }
 
@@ -70,6 +71,7 @@ __all__ = [
     "load_adapter",
     "save_adapter",
     "sharded_embeddings",
+    "spawn",
     "train_on",
 ]
 

@@ -42,6 +42,10 @@ class Console(Observer):
     def _warning(self, message: str) -> None:
         show(f"warning: {message}", sys.stderr)
 
+    def _output(self, stream: str, text: str) -> None:
+        """What a script's chief writes is shown as it is written, so that progress bars move."""
+        print(redact(text), end="", file=getattr(sys, stream), flush=True)
+
     def _start(self, step: int, last_step: int, devices: Sequence[str] = (), **_: Any) -> None:
         self.close()
         self._last_step, self._first_progress = last_step, None
@@ -154,6 +158,11 @@ def _dropped_if_unread(stream: TextIO) -> Iterator[None]:
         # Or else Python's own flush at exit would fail too, and change the exit status to 120.
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def shows_bars() -> bool:
+    """Whether stdout can redraw a line: a terminal can, and so can a notebook's cell."""
+    return _on_terminal() or type(sys.stdout).__module__.startswith("ipykernel.")
 
 
 def _on_terminal() -> bool:

@@ -20,13 +20,6 @@ ARGUMENTS = "{SCRIPT | -m MODULE} [its own arguments]"
 PASSES_FLAGS_ON = True
 
 
-class _ScriptConsole(Console):
-    """Also shows what the chief writes, as it is written, so that progress bars move."""
-
-    def _output(self, stream: str, text: str) -> None:
-        print(text, end="", file=getattr(sys, stream), flush=True)
-
-
 def define(values: flags.FlagValues) -> None:
     options.define_job(values)
     flags.DEFINE_string(
@@ -67,7 +60,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
             values, target, log_dir, False, arguments=given, fast_kernels=fast, identity=facts
         )
         try:
-            launch(job, stack.enter_context(contextlib.closing(_ScriptConsole())))
+            launch(job, stack.enter_context(contextlib.closing(Console())))
         except Crash as crash:
             if not options.is_chief(values):  # The chief's host has every rank's log.
                 raise

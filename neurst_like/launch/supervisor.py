@@ -36,7 +36,7 @@ _EXIT_SECONDS = 10.0
 _RESCUE_SECONDS = 120.0
 
 
-def launch(job: Job, observer: Observer) -> list[Any]:
+def launch(job: Job, observer: Observer, stops: StopRequests | None = None) -> list[Any]:
     """Runs `job`, and returns the result of each worker that this process started.
 
     `LocalProcesses.start` makes the workers. Each runs `main` in worker.py, which calls the job's
@@ -44,11 +44,13 @@ def launch(job: Job, observer: Observer) -> list[Any]:
 
     In a cluster, every process that the scheduler started calls it. Rank 0's events go to the
     `observer` of the process that started rank 0.
+
+    A caller that gives `stops` can see in it afterwards which signals came.
     """
     engine = registry.usable(job.backend, job.replicas)
     if job.cluster.is_chief and SERVER in job.cluster.helpers and not engine.server:
         observer.warn(f"{job.backend} has no use for the cluster's servers, so they stay idle.")
-    stops = StopRequests()
+    stops = StopRequests() if stops is None else stops
     fork_server = ForkServer.shared or ForkServer()
     fork_server.import_with(kernels.fastest() if job.fast_kernels else {})
     run = _run_chief if job.cluster.is_chief else member.run_member

@@ -1,0 +1,1 @@
+"""`spawn`: runs a function of the caller's as `run` runs a script, and returns its value."""
