@@ -28,14 +28,20 @@ def read_lines(file: File, encoding: str | None, cr_ends_line: bool, findings: A
         yield from io.StringIO(block)
 
 
-def read_blocks(file: File, stated: str | None, notes: Findings, cr: bool = True) -> Iterator[str]:
-    """Blocks of whole lines. Without `cr`, a lone CR ends a line only in a file with no LF."""
+def read_blocks(
+    file: File, stated: str | None, notes: Findings, cr: bool = True, whole_lines: bool = True
+) -> Iterator[str]:
+    """Blocks of whole lines. Without `cr`, a lone CR ends a line only in a file with no LF.
+
+    Without `whole_lines`, a line may have any length, and go on in the next block.
+    """
     with file.open_unpacked() as stream:
         sample = stream.read(1 << 20)
         other_formats.require_text(file, sample[: other_formats.START_BYTES])
         newline = None if cr or b"\n" not in sample else "\n"
         # Lines of ASCII tell chardet nothing, and the first accent may come late.
-        while sample.isascii() and b"\0" not in sample and re.search(b"[\r\n]", sample):
+        goes_on = re.compile(b"[\r\n]" if whole_lines else b".")
+        while sample.isascii() and b"\0" not in sample and goes_on.search(sample):
             sample = stream.read(1 << 20)
         sample += stream.read(4) or b"  "  # An accent at its very end might pass for cut-off UTF-8.
         found = _detected(sample)
@@ -46,7 +52,7 @@ def read_blocks(file: File, stated: str | None, notes: Findings, cr: bool = True
         try:
             text, line = io.TextIOWrapper(stream, codec, "surrogateescape", newline), 1
             while block := text.read(MAX_LINE_CHARACTERS) + text.readline(MAX_LINE_CHARACTERS + 2):
-                at, fault = _fault(block, codec, guessed)
+                at, fault = _fault(block, codec, guessed, whole_lines)
                 line += block.count("\n", 0, at)
                 if fault:
                     raise ConfigError(f"{file.path}, line {line} {fault}.")
@@ -65,10 +71,10 @@ def _detected(sample: bytes) -> str | None:
     return "cp1252" if agree else None
 
 
-def _fault(block: str, codec: str, guessed: bool) -> tuple[int, str]:
+def _fault(block: str, codec: str, guessed: bool, whole_lines: bool) -> tuple[int, str]:
     """Where the block's fault is, and what it is; or else the block's length."""
     last = block.rfind("\n", 0, MAX_LINE_CHARACTERS) + 1  # Only the last line can be too long.
-    if len(block[last:].rstrip("\r\n")) > MAX_LINE_CHARACTERS:
+    if whole_lines and len(block[last:].rstrip("\r\n")) > MAX_LINE_CHARACTERS:
         return last, f"is over the limit of {MAX_LINE_CHARACTERS:,} characters. Break it up"
     if "\0" in block:
         return block.index("\0"), "holds a NUL byte, so it is not text. Save it as CSV or text"

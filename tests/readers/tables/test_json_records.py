@@ -22,6 +22,8 @@ SAME = {
     "plain.jsonl": LINES,
     "lines.json": LINES,
     "list.json": json.dumps(RECORDS),
+    "list.jsonl": json.dumps(RECORDS),
+    "one_long_line.json": "[" + " " * 3_000_000 + json.dumps(RECORDS, ensure_ascii=False)[1:],
     "indented.json": "\n" + json.dumps(RECORDS, indent=1, ensure_ascii=False),
     "windows.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "null.ndjson": LINES.replace('"price": -3', '"price": -3, "wind": null'),

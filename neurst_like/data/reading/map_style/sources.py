@@ -201,6 +201,8 @@ def _stacked(values: Sequence[Any], what: str, name: Any = None) -> Batch:
         raise ConfigError(
             f"{where} has an example whose rows differ in length. Pad them."
         ) from error
+    if arrays[0].dtype.kind in "biuf" and len({(x.dtype, x.shape) for x in arrays}) == 1:
+        return np.array(arrays)
     for array in arrays:
         if array.dtype.kind not in "biuf" and not all(
             isinstance(x, str | bytes) for x in array.flat

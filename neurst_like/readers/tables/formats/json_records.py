@@ -2,21 +2,25 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from neurst_like.errors import ConfigError
-from neurst_like.readers.decoding import read_lines
+from neurst_like.readers.decoding import read_blocks, read_lines
 from neurst_like.readers.files import File
+from neurst_like.readers.summary import Findings
 from neurst_like.readers.tables import cells
 
 _ADVICE = "Give one object for each row, as pandas does with orient='records'."
+_LIST_OF_RECORDS = re.compile(r"\s*\[\s*(?:[{\]]|$)")
 # Numbers stay as they are spelt, so that they follow the same rules as a CSV's.
 _DECODER = json.JSONDecoder(
     parse_float=cells.Number, parse_int=cells.Number, parse_constant=cells.Number
 )
+_KEYS_DECODER = json.JSONDecoder(parse_float=len, parse_int=len)  # It is spared making numbers.
 
 
 class JsonRecords:
@@ -27,9 +31,9 @@ class JsonRecords:
 
     def __init__(self, file: File, encoding: str | None, nested: bool) -> None:
         self._file, self._encoding, self._nested = file, encoding, nested
-        first = next((line for _, line in self._lines() if line.strip()), "")
-        self._is_list = file.suffix == ".json" and first.lstrip().startswith("[")
-        self.header = list(dict.fromkeys(key for _, record in self._records() for key in record))
+        self._is_list = bool(_LIST_OF_RECORDS.match(next(self._blocks(), "")))
+        records = self._records(_KEYS_DECODER)
+        self.header = list(dict.fromkeys(itertools.chain.from_iterable(x for _, x in records)))
         if not self.header:
             raise ConfigError(f"{file.path} is empty. Check the path.")
         self.names = [cells.column_name(name) for name in self.header]
@@ -38,35 +42,46 @@ class JsonRecords:
         return f"{self._file.path}, {'record' if self._is_list else 'line'} {number}"
 
     def batches(self, indices: Sequence[int], _: bool) -> Iterator[tuple[Any, list[Any]]]:
-        keys, records = [self.header[index] for index in indices], self._records()
+        keys, records = [self.header[index] for index in indices], self._records(_DECODER)
         while batch := dict(itertools.islice(records, 200 + 400_000 // len(self.header))):
-            columns = [[self._cell(n, key, each) for n, each in batch.items()] for key in keys]
-            yield np.array([*batch]), columns
+            yield np.array([*batch]), [self._column(key, batch) for key in keys]
+
+    def _blocks(self) -> Iterator[str]:
+        """Most programs write a list on one line, however long."""
+        return read_blocks(self._file, self._encoding, Findings(), cr=False, whole_lines=False)
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         return enumerate(read_lines(self._file, self._encoding, cr_ends_line=False), 1)
 
-    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+    def _records(self, decoder: json.JSONDecoder) -> Iterator[tuple[int, dict[str, Any]]]:
         if self._is_list:
-            found: Any = enumerate(self._parsed("".join(line for _, line in self._lines()), 1), 1)
+            found: Any = enumerate(self._parsed("".join(self._blocks()), 1, decoder), 1)
         else:
             found = (
-                (n, self._parsed(line.strip(), n)) for n, line in self._lines() if line.strip()
+                (n, self._parsed(line.strip(), n, decoder))
+                for n, line in self._lines()
+                if line.strip()
             )
         for number, record in found:
             if not isinstance(record, dict):
                 raise ConfigError(f"{self.where(number)} is not a JSON object. {_ADVICE}")
             yield number, record
 
-    def _parsed(self, text: str, first_line: int) -> Any:
+    def _parsed(self, text: str, first_line: int, decoder: json.JSONDecoder) -> Any:
         try:
-            return _DECODER.decode(text)
+            return decoder.decode(text)
         except (json.JSONDecodeError, RecursionError) as error:
             line = first_line + getattr(error, "lineno", 1) - 1
             cause = getattr(error, "msg", "it is nested too deeply")
             raise ConfigError(
                 f"{self._file.path}, line {line} is not JSON, or is cut off ({cause}). {_ADVICE}"
             ) from error
+
+    def _column(self, key: str, batch: dict[int, dict[str, Any]]) -> list[str]:
+        values: list[Any] = [record.get(key) for record in batch.values()]
+        if set(map(type, values)) == {cells.Number}:
+            return values
+        return [self._cell(number, key, record) for number, record in batch.items()]
 
     def _cell(self, number: int, key: str, record: dict[str, Any]) -> str:
         value = record.get(key)
