@@ -250,3 +250,8 @@ def test_interfaces_times_datasets_of_examples_and_each_format(benchmark):
     printed = benchmark("interfaces", *rows, "--replicas=1", "--parts", "calls", "formats")
     assert re.search(r"\| HuggingFace \| small (\| \d+\.\d\d ){2}\|", printed)
     assert len(re.findall(r"\| (?:200|50) (?:\| \d+\.\d+ ){3}\|", printed)) == 10
+
+
+def test_interfaces_times_spawn_against_a_script(benchmark):
+    printed = benchmark("interfaces", "--parts=spawn", "--rounds=1")
+    assert re.search(r"spawn to a trained model, seconds: .*, \d+\.\d\d times", printed)

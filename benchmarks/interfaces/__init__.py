@@ -3,6 +3,7 @@
 `calls` times passes and first calls, `start` times EfficientNetB0 to its first step, `loads`
 counts how often two replicas load each example of a slow loader, and `formats` times the reading of
 the same examples in each format. `--data examples` stands for the datasets of single examples.
+`spawn` times a function to its result, against the same function as a script under `run`.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from neurst_like.launch.job import Job
 from neurst_like.launch.local.fork_server import shared_fork_server
 from neurst_like.launch.supervisor import launch
 
-PARTS = ("calls", "start", "loads", "formats")
+PARTS = ("calls", "start", "loads", "formats", "spawn")
 ON_BATCH = ("train_on_batch", "test_on_batch", "predict_on_batch")
 CALLS = ("fit", "evaluate", "predict", "Trainer", *ON_BATCH)
 EXAMPLES = ("TorchDataset", "GrainExamples", "HuggingFace", "DataFrame")
@@ -128,3 +129,7 @@ def main() -> None:
         _loads(options, kinds)
     if "formats" in options.parts:
         _formats(options)
+    if "spawn" in options.parts:
+        from benchmarks.interfaces import spawning  # It imports TensorFlow.
+
+        spawning.compare(options.backend, options.replicas, options.rounds)
