@@ -41,16 +41,15 @@ def save(obj: Any, path: Path, check: Callable[[Any, dict[str, Any]], None]) -> 
     def registered_name(stock: Any, definition: Any) -> str:
         return stock(definition) if _is_found_by_name(definition) else name_of(definition)
 
-    def config_of(stock: Any, part: Any) -> Any:
-        config = stock(part)
-        if isinstance(config, dict) and not type(part).__module__.startswith("keras"):
-            check(part, config)
-        return config
+    def record(stock: Any, part: Any, whole: dict[str, Any]) -> None:
+        if isinstance(whole["config"], dict) and not type(part).__module__.startswith("keras"):
+            check(part, whole["config"])
+        stock(part, whole)
 
     with (
         _known(code),
         _patched(object_registration, "get_registered_name", registered_name),
-        _patched(serialization_lib, "_get_class_or_fn_config", config_of),
+        _patched(serialization_lib, "record_object_after_serialization", record),
         _patched(python_utils, "func_dump", lambda _, function: (name_of(function), None, None)),
         warnings.catch_warnings(),
     ):
@@ -59,8 +58,8 @@ def save(obj: Any, path: Path, check: Callable[[Any, dict[str, Any]], None]) -> 
         if isinstance(obj, keras.Model):
             obj.save(path)
         else:
-            with path.open("wb") as file:
-                saving_lib._save_model_to_fileobj(obj, file, "h5")
+            _, (archive,) = obj.__reduce__()
+            path.write_bytes(archive.getbuffer())
     return code
 
 
