@@ -156,6 +156,7 @@ class Learner:
         `examples` are the first few of the split, whose batches have `rows`.
         """
         for_training = split.startswith("train")
+        self._refuse_stateful_layers()
         if for_training:
             self._require_trainable()
         try:
@@ -231,7 +232,8 @@ class Learner:
         with xla.running_eagerly(eager), quiet, sums, private.repeatable_function_names():
             yield
 
-    def _require_trainable(self) -> None:
+    def _refuse_stateful_layers(self) -> None:
+        """In an evaluation too, where each batch would start from the same state."""
         for layer in private.all_layers(self.model):
             if getattr(layer, "stateful", False):
                 raise ConfigError(
@@ -239,6 +241,8 @@ class Learner:
                     "belongs to the rows of one fixed batch, and a step is cut into micro-batches. "
                     "Pass the state in as an input, with initial_state, or use stateful=False."
                 )
+
+    def _require_trainable(self) -> None:
         methods = [
             name for name in own_methods(self.model) if name in ("train_step", "compute_loss")
         ]
