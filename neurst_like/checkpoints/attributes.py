@@ -39,7 +39,7 @@ from neurst_like.redaction import holds_secret
 
 KEPT = {"kept": None}
 # Keras gives `params` anew, and flips the sign of `min_delta` on first use.
-_NOT_STATE = ("params", "min_delta", "_model")
+_NOT_STATE = ("params", "min_delta", "_model", private.ORBAX_PENDING_SAVES)
 # But for TensorBoard's counts of batches, their attributes describe open files and a terminal.
 _REPORTERS = (keras.callbacks.CSVLogger, keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard)
 _HANDLES = (

@@ -19,6 +19,7 @@ Logs = dict[str, Any]
 _WRITERS = (
     keras.callbacks.CSVLogger,
     keras.callbacks.ModelCheckpoint,
+    keras.callbacks.OrbaxCheckpoint,
     keras.callbacks.ProgbarLogger,
     keras.callbacks.RemoteMonitor,
     keras.callbacks.TensorBoard,
@@ -217,5 +218,10 @@ def check(callbacks: Any) -> list[keras.callbacks.Callback]:
             raise ConfigError(
                 "Remove BackupAndRestore, which only `fit` takes. `Trainer` resumes from the "
                 "checkpoints in its model_dir."
+            )
+        if isinstance(callback, keras.callbacks.OrbaxCheckpoint) and not callback.save_weights_only:
+            raise ConfigError(
+                "OrbaxCheckpoint can't save the whole model, since callbacks get a wrapper of it. "
+                "Set save_weights_only=True, or use ModelCheckpoint."
             )
     return listed

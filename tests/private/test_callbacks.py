@@ -13,6 +13,10 @@ def test_tensorboard_counters(tmp_path):
     assert [getattr(board, name) for name in private.TENSORBOARD_COUNTERS] == [1, 1]
 
 
+def test_orbax_pending_saves():
+    assert private.ORBAX_PENDING_SAVES in keras.callbacks.OrbaxCheckpoint.__init__.__code__.co_names
+
+
 def test_write_layer_graph(tmp_path):
     board, given = keras.callbacks.TensorBoard(tmp_path), keras.Model()
     board.set_model(given)
