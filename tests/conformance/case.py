@@ -97,7 +97,7 @@ class Case:
 
     @property
     def covers(self):
-        return {self.name.split()[0], *self.also_covers}
+        return {self.name.split()[0].rstrip(","), *self.also_covers}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

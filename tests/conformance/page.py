@@ -10,12 +10,8 @@ from conformance.settings import Setting
 from support.commands import ROOT
 
 PAGE = ROOT / "docs" / "compatibility.md"
-_VERDICTS = (
-    "failed",
-    None,
-    "refused",
-    "matched",
-)  # A name has the first that any of its cases has.
+# A name has the first that any of its cases has.
+_VERDICTS = ("failed", None, "refused", "matched")
 
 
 def rewritten(text):

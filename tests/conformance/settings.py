@@ -1,5 +1,6 @@
 """Which cases run, and how each is run. Both follow from `CONFORMANCE_SEED`."""
 
+import datetime
 import hashlib
 import itertools
 import os
@@ -104,8 +105,9 @@ def sample(seconds):
 
 
 def engine_sample():
-    """For each engine, one run that has passed."""
-    return [_run_of(each) for engine in ENGINES for each in _passed(families(), engine)[:1]]
+    """For each engine, one run that has passed. Each day takes the next."""
+    day, passed = datetime.date.today().toordinal(), [_passed(families(), e) for e in ENGINES]
+    return [_run_of(runs[day % len(runs)]) for runs in passed]
 
 
 def _passed(keys, engine):

@@ -6,7 +6,7 @@ import inspect
 import keras
 import numpy as np
 import tensorflow as tf
-from conformance.case import BATCH, ROWS, Case, Family, floats
+from conformance.case import BATCH, ROWS, Case, Family, floats, integers
 from conformance.hooks import Hooks
 from conformance.runs import train
 from conformance.targets import class_ids, heads, one_hot, weights
@@ -117,6 +117,34 @@ def _in_two_stages(run):
     return {"first": first, "second": second, "weights": run.model.get_weights()}
 
 
+class _RowMeans(keras.Layer):
+    """Padding would change its result."""
+
+    def call(self, rows):
+        return tf.reduce_mean(rows, axis=1)
+
+    def compute_output_shape(self, shape):
+        return shape[0], shape[2]
+
+
+def _ragged_model():
+    ids = keras.Input([None], dtype="int32", ragged=True)
+    return keras.Model(ids, layers.Dense(2)(_RowMeans()(layers.Embedding(5, 3)(ids))))
+
+
+def _ragged_data():
+    return tf.RaggedTensor.from_tensor(integers(5, 4), 1 + integers(4, seed=1)), Y
+
+
+def _stopped_early(run):
+    def end(batch, logs):
+        stop.model.stop_evaluating = batch == 1
+
+    stop, hooks = keras.callbacks.LambdaCallback(on_test_batch_end=end), Hooks()
+    scores = run.build().evaluate(X, Y, 4, verbose=0, callbacks=[stop, hooks])
+    return {"scores": scores, "hooks": hooks.calls}
+
+
 class _Bounds(keras.metrics.MeanAbsoluteError):
     def __init__(self):
         super().__init__("bounds")
@@ -219,6 +247,13 @@ CASES = [
             lambda: {"x": tf.constant(X), "y": Y.astype("float64"), "sample_weight": W[:, None]},
         ),
     ),
+    Case(
+        "fit.x ragged",
+        model=_ragged_model,
+        data=_ragged_data,
+        program=_history,
+        ways=("fit", "script"),
+    ),
     _calling("fit.validation_split", _fit(validation_split=0.3, sample_weight=W)),
     _calling(
         "fit.validation_data",
@@ -283,6 +318,7 @@ CASES = [
             for key in ["x", "y", "batch_size", "sample_weight", "steps", "verbose", "callbacks"]
         ],
     ),
+    Case("evaluate.callbacks that stop it", program=_stopped_early, ways=("fit", "script")),
     _calling(
         "predict.x",
         ("predict", lambda: {"x": X, "batch_size": 5, "steps": 2}),

@@ -12,7 +12,7 @@ import threading
 import keras
 import numpy as np
 import tensorflow as tf
-from conformance.case import BATCH, Case, Family, floats, subclasses
+from conformance.case import BATCH, Case, Family, Refusal, floats, subclasses
 from conformance.hooks import Hooks
 from conformance.runs import train
 from keras import callbacks
@@ -62,6 +62,20 @@ def _saved(run):
         found[path.name] = [v.numpy() for v in [*model.weights, *model.optimizer.variables]]
     assert found
     return {"files": found}
+
+
+def _orbax(folder, **options):
+    return callbacks.OrbaxCheckpoint(str(folder / "orbax"), max_to_keep=None, **options)
+
+
+def _orbax_weights(run):
+    """Each checkpoint's values, by its epoch. Their names have the layers' numbers."""
+    from orbax.checkpoint import v1
+
+    paths = (run.folder / "orbax").iterdir()
+    found = {path.name: v1.load_checkpointables(path)["pytree"] for path in paths}
+    assert found
+    return {"files": {k: sorted(keras.tree.flatten(v), key=np.shape) for k, v in found.items()}}
 
 
 def _events(run):
@@ -169,9 +183,7 @@ CASES = [
     _case(
         "Callback under Trainer",
         lambda _: Hooks(),
-        observe=lambda run: {
-            "calls": [call[:2] for call in run.callbacks[0].calls if "test" not in call[0]]
-        },
+        observe=lambda run: {"calls": [call[:2] for call in run.callbacks[0].calls]},
         ways=["trainer"],
         **_UNBROKEN,
     ),
@@ -217,6 +229,22 @@ CASES = [
         _averaging,
         observe=_saved,
     ),
+    _case(
+        "OrbaxCheckpoint of weights",
+        lambda folder: _orbax(folder, save_weights_only=True),
+        observe=_orbax_weights,
+        needs="orbax.checkpoint",
+    ),
+    _case(
+        "OrbaxCheckpoint of the model",
+        _orbax,
+        needs="orbax.checkpoint",
+        refusal=Refusal(
+            "An `OrbaxCheckpoint` of the whole model, since callbacks get a wrapper of it",
+            "Set `save_weights_only=True`, or use `ModelCheckpoint`",
+            "wrapper.*save_weights_only=True",
+        ),
+    ),
     _case("SwapEMAWeights", lambda _: callbacks.SwapEMAWeights(), _averaging),
     _case("SwapEMAWeights on each epoch", lambda _: callbacks.SwapEMAWeights(True), _averaging),
     _case(
@@ -247,5 +275,4 @@ FAMILY = Family(
     title="Callbacks",
     public=lambda: subclasses(callbacks, callbacks.Callback),
     cases=CASES,
-    exempt={"OrbaxCheckpoint": "It needs Orbax and JAX, which the tests don't install."},
 )

@@ -14,7 +14,6 @@ _QUANTIZED = ["DTypePolicyMap", "QuantizedDTypePolicy", "QuantizationConfig"]
 _MODES = {
     "Int8QuantizationConfig": ("int8", _QUANTIZED),
     "Int4QuantizationConfig": ("int4", ["Int4DTypePolicy"]),
-    "Float8QuantizationConfig": ("float8", ["QuantizedFloat8DTypePolicy"]),
 }
 
 
@@ -34,22 +33,23 @@ def _under(policy, make):
 def _encoder():
     """A large epsilon keeps a norm from magnifying the rounding."""
     ids = keras.Input([3], dtype="int32")
-    x = layers.Embedding(6, 4, "orthogonal", mask_zero=True)(ids)
+    x = layers.Embedding(6, 4, "glorot_uniform", mask_zero=True)(ids)
     x = layers.LayerNormalization(epsilon=0.5)(x + layers.MultiHeadAttention(1, 2)(x, x))
     x = layers.BatchNormalization(epsilon=0.5)(layers.Conv1D(4, 2)(x))
     return keras.Model(ids, layers.Dense(2)(layers.Flatten()(x)))
 
 
-def _plain():
+def _plain(bias=True):
     """The first norm's gradient passes through the quantised layers."""
-    block = [layers.Dense(4, "tanh"), layers.EinsumDense("abc,cd->abd", (3, 4), bias_axes="d")]
+    einsum = layers.EinsumDense("abc,cd->abd", (3, 4), bias_axes="d" if bias else None)
+    block = [layers.Dense(4, "tanh", bias), einsum]
     stack = [layers.Embedding(6, 4, "orthogonal"), layers.LayerNormalization()]
-    stack += [keras.Sequential(block), layers.Flatten(), layers.Dense(2)]
+    stack += [keras.Sequential(block), layers.Flatten(), layers.Dense(2, use_bias=bias)]
     return keras.Sequential([keras.Input([3], dtype="int32"), *stack])
 
 
-def _quantized(mode, lora=False):
-    model = _plain()
+def _quantized(mode, lora=False, bias=True):
+    model = _plain(bias)
     model.quantize(mode)
     for layer in [model.layers[0], *model.layers[2].layers] * lora:
         layer.enable_lora(2)
@@ -68,6 +68,7 @@ def _calibrated(name):
         quantization_layer_structure=structure,
     )
     model.quantize(config=config, filters=lambda layer: layer in model.layers[2].layers)
+    config.quantization_layer_structure = None  # Keras can't save a layer whose config holds it.
     return model
 
 
@@ -93,14 +94,34 @@ CASES = [
         )
         for name in _POLICIES
     ),
-    *(  # Keras can't take float8's gradients eagerly.
-        _case(name, _quantized, mode, also_covers=rest, eager_reference=mode != "float8")
-        for name, (mode, rest) in _MODES.items()
+    *(_case(name, _quantized, mode, also_covers=rest) for name, (mode, rest) in _MODES.items()),
+    # Keras can't take float8's gradients eagerly. It rounds a bias's gradient to bfloat16.
+    _case(
+        "Float8QuantizationConfig",
+        functools.partial(_quantized, "float8", bias=False),
+        also_covers=["QuantizedFloat8DTypePolicy"],
+        eager_reference=False,
+    ),
+    _case(
+        "Float8QuantizationConfig with biases",
+        _quantized,
+        "float8",
+        eager_reference=False,
+        tolerance=_TOLERANCES["bfloat16"],
     ),
     _case("Int8QuantizationConfig with LoRA", _quantized, "int8", True, saves=False),
     _case("Int4QuantizationConfig with LoRA", _quantized, "int4", True, saves=False),
-    _case("GPTQConfig", _calibrated, "GPTQConfig", also_covers=["GPTQDTypePolicy"], saves=False),
-    _case("AWQConfig", _calibrated, "AWQConfig", also_covers=["AWQDTypePolicy"], saves=False),
+    *(
+        _case(
+            f"{method}Config",
+            _calibrated,
+            f"{method}Config",
+            also_covers=[f"{method}DTypePolicy"],
+            compile=lambda: {"optimizer": keras.optimizers.SGD(1e-4)},  # Or Keras diverges too.
+            saves=False,  # Keras can't load the file.
+        )
+        for method in ("GPTQ", "AWQ")
+    ),
     _case(
         "TernaryQuantizationConfig",
         _quantized,

@@ -147,22 +147,28 @@ def _masked_frames(x):
     return layers.ConvLSTM1D(2, 2)(x, mask=ops.any(x != 0, (2, 3)))
 
 
-def _stateful(name):
+def _stateful(name, x=SEQUENCES, label="", make=None, **fields):
     def model():
-        stack = [keras.Input([4, 4], BATCH), getattr(layers, name)(3, stateful=True)]
-        return keras.Sequential([*stack, layers.Dense(2)])
+        layer = make() if make else getattr(layers, name)(*[2] * min(x.ndim - 2, 2), stateful=True)
+        stack = [keras.Input(x.shape[1:], BATCH), layer, layers.Flatten(), layers.Dense(2)]
+        return keras.Sequential(stack)
 
     return Case(
-        f"{name} stateful",
+        f"{name} stateful{label}",
         model=model,
-        data=lambda: (SEQUENCES, floats(2, seed=1)),
+        data=lambda: (x, floats(2, seed=1)),
         full_batches=True,
         refusal=Refusal(
             "A stateful RNN, whose state belongs to the rows of one fixed batch",
             "Pass the state in as an input, with `initial_state`",
             "is stateful.*initial_state",
         ),
+        **fields,
     )
+
+
+def _evaluated(run):
+    return run.build().evaluate(run.dataset(), verbose=0)
 
 
 def _with_lora(make, x):
@@ -221,7 +227,11 @@ CASES = [
     side_by_side("with a given state", PADDED, {"LSTM": _with_state}, masked),
     side_by_side("with dropout", PADDED, each(RNNS, 2, **_DROPPING), masked, is_random=True),
     side_by_side("masked", PADDED, _STACKED, masked, also_covers=_CELLS),
-    _stateful("LSTM"),
+    *map(_stateful, RNNS.split()),
+    *(_stateful(f"ConvLSTM{rank}D", floats(2, *[3] * rank, 2)) for rank in (1, 2, 3)),
+    _stateful("RNN", make=lambda: layers.RNN(layers.GRUCell(2), stateful=True)),
+    _stateful("Bidirectional", make=lambda: layers.Bidirectional(layers.GRU(2, stateful=True))),
+    _stateful("LSTM", label=", only evaluated", program=_evaluated, ways=("fit", "script")),
     side_by_side(
         "masked",
         IDS,

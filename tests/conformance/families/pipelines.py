@@ -257,6 +257,6 @@ FAMILY = Family(
             "reduce",
             "get_single_element",
         ],
-        "It gives no dataset.",
+        "They give no dataset",
     ),
 )

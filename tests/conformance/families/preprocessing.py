@@ -129,7 +129,7 @@ def _longest_text():
 CASES = [
     side_by_side("plain", floats(3), _NUMBERS, as_given),
     side_by_side("plain", IDS, _CATEGORIES, as_given),
-    side_by_side("sparse", IDS, _SPARSE, as_given),
+    side_by_side("sparse", IDS, _then(lambda x: layers.Dense(2)(x), _SPARSE), as_given),
     side_by_side("on strings", TOKENS, _STRINGS, as_given),
     side_by_side("plain", TEXTS, _TEXTS, as_given),
     Case("TextVectorization unmasked", model=_longest_text, data=lambda: (TEXTS, floats(2))),
