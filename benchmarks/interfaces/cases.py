@@ -117,7 +117,8 @@ def _frame(size: Size) -> Any:
 
 
 def _frame_and_labels(size: Size) -> tuple[Any, Any]:
-    return (frame := _frame(size)).drop(columns="label"), frame["label"]
+    """Keras gives a Series a second axis, and fails if the same model has had labels without."""
+    return (frame := _frame(size)).drop(columns="label"), frame["label"].to_numpy()
 
 
 DATA: dict[str, Callable[[Size], Any]] = {
