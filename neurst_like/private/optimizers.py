@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.ops import resource_variable_ops
 
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
@@ -14,7 +15,10 @@ def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
 def gradients_applied(optimizer: keras.Optimizer) -> int:
     """The calls of `apply`, of which `iterations` counts one in `gradient_accumulation_steps`."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    return int(tf.convert_to_tensor(inner._iterations.value))
+    stored = inner._iterations.value
+    if type(stored) is resource_variable_ops.ResourceVariable:  # At a fraction of the cost.
+        return int(resource_variable_ops.read_variable_op(stored.handle, stored.dtype).numpy())
+    return int(tf.convert_to_tensor(stored))
 
 
 def configured_rate(optimizer: keras.Optimizer) -> Any:
