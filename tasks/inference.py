@@ -72,7 +72,7 @@ def classified(logits: tf.Tensor, classes: Sequence[str]) -> Outputs:
 class Vocabulary:
     """Finds strings in a list. Unlike a `tf.lookup` table, it has no state to export."""
 
-    def __init__(self, words: Sequence[str]) -> None:
+    def __init__(self, words: Sequence[str | bytes]) -> None:
         with tf.init_scope():
             hashes = _hashed(tf.constant(list(words), tf.string)).numpy()
         order = np.argsort(hashes)

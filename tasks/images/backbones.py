@@ -42,8 +42,8 @@ def saved(location: str) -> keras.Model:
         file = find(path)[0]
     except ConfigError as error:
         raise ConfigError(
-            f"{error} A backbone is a .keras file, a finished run's folder, or a name in "
-            f"keras.applications.{suggest(location, APPLICATIONS)}"
+            f"{error} A backbone is a .keras file, a finished run's folder, an hf:// name "
+            f"or a name in keras.applications.{suggest(location, APPLICATIONS)}"
         ) from error
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, os.path.basename(path))

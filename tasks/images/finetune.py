@@ -1,17 +1,20 @@
 """A new head on a pretrained backbone."""
 
 import dataclasses
+import functools
 import os
+from collections.abc import Mapping
 
 import keras
 
 from neurst_like.errors import ConfigError
 from neurst_like.readers import ImageSource
 from neurst_like.readers.images.pixels import Shape
-from neurst_like.tasks.images import backbones
+from neurst_like.tasks.images import backbones, presets
 from neurst_like.tasks.images.base import ImageData
 from neurst_like.tasks.images.classification import ImageClassificationTask
 from neurst_like.tasks.images.models import head
+from neurst_like.tasks.pretrained.huggingface import hub
 
 _USUAL_SIDE = 224
 
@@ -21,8 +24,9 @@ class FineTuneTask(ImageClassificationTask):
 
     Args:
         images: The data.
-        backbone: A `.keras` file, an earlier run's folder, or a name in `keras.applications`.
-            A saved model is given pixels from 0 to 255.
+        backbone: A `.keras` file, an earlier run's folder, a name in `keras.applications`,
+            `hf://org/model[@revision]`, or the folder of such a model. A saved model is given
+            pixels from 0 to 255.
         layer: The last layer to keep. By default, all but a final `Dense` are kept.
         weights: For `keras.applications`: `"imagenet"`, a file, or None.
         trainable: Whether the backbone is trained too.
@@ -46,10 +50,24 @@ class FineTuneTask(ImageClassificationTask):
         self._weights = weights
         self._trainable = trainable
 
+    @functools.cached_property
+    def base(self) -> hub.Base:
+        is_preset = presets.is_preset(self._backbone)
+        return hub.Base.named(self._backbone) if is_preset else hub.Base(self._backbone)
+
+    def assets(self) -> Mapping[str, bytes]:
+        return {**self.base.assets, **super().assets()}
+
+    def use_assets(self, assets: Mapping[str, bytes]) -> None:
+        self.base = hub.Base.recorded(self._backbone, assets)
+        super().use_assets(assets)
+
     def read(self, images: ImageData, split: str) -> ImageSource | None:
         if images.size is None or images.channels is None:
             height, width, channels = None, None, 3
-            if self._backbone not in backbones.APPLICATIONS:
+            if presets.is_preset(self._backbone):
+                height, width = presets.preparation(self.base.pinned).size
+            elif self._backbone not in backbones.APPLICATIONS:
                 height, width, channels = backbones.saved(self._backbone).inputs[0].shape[1:]
             size = images.size or (height or _USUAL_SIDE, width or _USUAL_SIDE)
             images = dataclasses.replace(images, size=size, channels=images.channels or channels)
@@ -60,6 +78,10 @@ class FineTuneTask(ImageClassificationTask):
         if self._backbone in backbones.APPLICATIONS:
             whole = backbones.application(self._backbone, shape, self._weights)
             x = backbones.APPLICATIONS[self._backbone].preprocess_input(x)
+        elif presets.is_preset(self._backbone):
+            _, scale, offset = presets.preparation(self.base.pinned)
+            whole = presets.backbone(self.base.pinned, shape)
+            x = keras.layers.Rescaling(scale, offset, name="rescaling")(x)
         else:
             whole = backbones.saved(self._backbone)
         wanted = tuple(whole.inputs[0].shape[1:])

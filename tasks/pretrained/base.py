@@ -13,18 +13,19 @@ import tensorflow as tf
 from neurst_like.api.source import Source
 from neurst_like.api.task import Task
 from neurst_like.errors import ConfigError
-from neurst_like.readers import read_text
 from neurst_like.readers.files import Locations
 from neurst_like.readers.indexed import Indexed, LookUp, summaries_of
 from neurst_like.readers.store import key_of
-from neurst_like.readers.tables.columns import holds_tables
-from neurst_like.readers.text.columns import read_text_columns
+from neurst_like.readers.tables.held import held
 from neurst_like.tasks import unicode
 from neurst_like.tasks.inference import TEXT, Outputs, traced, with_cut_marks
-from neurst_like.tasks.pretrained.presets import from_preset
+from neurst_like.tasks.pretrained.huggingface import hub
+from neurst_like.tasks.pretrained.presets import as_converted, from_preset
 from neurst_like.tasks.pretrained.tokenizer import Tokenizer
 from neurst_like.tasks.settings import require_counts, require_fractions
+from neurst_like.tasks.text.corpus import rows_to_predict
 
+_PUBLISHED = "huggingface/"
 _SHORTEST = 3  # A start mark, a token and an end mark.
 
 _log = logging.getLogger(__name__)
@@ -46,19 +47,30 @@ class PretrainedTask(Task):
         require_fractions(name, validation_fraction=validation_fraction)
         if max_length < _SHORTEST:
             raise ConfigError(f"{name}.max_length is {max_length}. Give {_SHORTEST} or more.")
-        self.path = path
+        self.path = held(path)
         self.backbone = os.fspath(backbone)
         self.max_length = max_length
         self.fraction = validation_fraction
         self.encoding = encoding
 
     @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer.of_preset(self.backbone)
+    def base(self) -> hub.Base:
+        return hub.Base.named(self.backbone)
 
-    def load(self, kind: str) -> keras.Model:
+    @functools.cached_property
+    def published(self) -> dict[str, bytes]:
+        """The base's own configs and tokenizer files, if it is in transformers' format."""
+        return hub.published_files(self.base.pinned)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return Tokenizer.of_preset(self.base.pinned)
+
+    def load(self, kind: str, **options: Any) -> keras.Model:
         """The preset as a `keras_hub.models.<kind>`, in the run's precision."""
-        model = from_preset(kind, self.backbone, dtype=keras.config.dtype_policy().name)
+        # A run whose assets lack the base's config began on KerasHub's reading of it.
+        load = from_preset if self.published else as_converted
+        model = load(kind, self.base.pinned, dtype=keras.config.dtype_policy().name, **options)
         limit = getattr(getattr(model, "backbone", model), "max_sequence_length", None)
         if limit and limit < self.max_length:
             raise ConfigError(
@@ -90,11 +102,7 @@ class PretrainedTask(Task):
 
     def raw_inputs(self, path: str, column: str) -> Source:
         """A table's `column`, or else the lines of text files."""
-        if not holds_tables(path):
-            return read_text(path, encoding=self.encoding)
-        table = read_text_columns(path, [column], encoding=self.encoding)
-        assert table is not None
-        return table
+        return rows_to_predict(path, column, self.encoding)
 
     def on_text(self, function: Callable[[tf.Tensor], Outputs]) -> Any:
         """What `serving` returns, for a `function` of strings as the readers give them."""
@@ -103,7 +111,17 @@ class PretrainedTask(Task):
         return serve
 
     def assets(self) -> Mapping[str, bytes]:
-        return self.tokenizer.assets
+        published = {_PUBLISHED + name: content for name, content in self.published.items()}
+        return self.base.assets | published | self.tokenizer.assets
 
     def use_assets(self, assets: Mapping[str, bytes]) -> None:
-        self.tokenizer = Tokenizer(assets)
+        self.base = hub.Base.recorded(self.backbone, assets)
+        self.published = {
+            name.removeprefix(_PUBLISHED): content
+            for name, content in assets.items()
+            if name.startswith(_PUBLISHED)
+        }
+        self.tokenizer = self.tokenizer_in(assets)
+
+    def tokenizer_in(self, assets: Mapping[str, bytes]) -> Any:
+        return Tokenizer(assets)

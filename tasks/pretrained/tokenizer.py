@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,15 +10,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from neurst_like.api.source import Source
-from neurst_like.readers.indexed import in_order
-from neurst_like.readers.store import Blobs, cached, key_of
+from neurst_like.api.source import Batch, Source
 from neurst_like.tasks.common import json_asset, json_bytes
-from neurst_like.tasks.pretrained.presets import from_preset, keras_hub
+from neurst_like.tasks.pretrained.encoded import Encoded
+from neurst_like.tasks.pretrained.presets import from_preset, keras_hub, loading
 
 _FOLDER = "tokenizer/"
 _CONFIG = "tokenizer.json"
-_ROWS_AT_ONCE = 1024
 
 
 class Tokenizer:
@@ -26,6 +24,7 @@ class Tokenizer:
 
     Attributes:
         start, end: The ids that go before and after a text: one each, or none.
+        stops: Every id that ends a generation.
     """
 
     def __init__(self, assets: Mapping[str, bytes]) -> None:
@@ -38,14 +37,19 @@ class Tokenizer:
             self.layer.load_assets(folder)
         marks = (getattr(self.layer, f"{mark}_token_id", None) for mark in ("start", "end"))
         self.start, self.end = ([] if mark is None else [mark] for mark in marks)
+        self.stops = self.end
+
+    @staticmethod
+    def is_in(assets: Mapping[str, bytes]) -> bool:
+        return any(name.startswith((_FOLDER, _CONFIG)) for name in assets)
 
     @classmethod
     def of_preset(cls, preset: str) -> Self:
         layer = from_preset(keras_hub().tokenizers.Tokenizer, preset, name="tokenizer")
-        with tempfile.TemporaryDirectory() as folder:
+        with loading(preset, "Tokenizer"), tempfile.TemporaryDirectory() as folder:
             layer.save_assets(folder)
             files = {_FOLDER + path.name: path.read_bytes() for path in Path(folder).iterdir()}
-        return cls(files | {_CONFIG: json_bytes(keras.saving.serialize_keras_object(layer))})
+            return cls(files | {_CONFIG: json_bytes(keras.saving.serialize_keras_object(layer))})
 
     @property
     def resources(self) -> list[Any]:
@@ -61,33 +65,21 @@ class Tokenizer:
         """In a graph: text. A model may stop within a character, which then becomes U+FFFD."""
         return tf.strings.unicode_transcode(self.layer.detokenize(ids), "UTF-8", "UTF-8")
 
-    def encoded(self, source: Source, column: str | None, suffix: str = "") -> "Encoded":
-        """Encodes `column`, or a source of plain strings, with `suffix` after each: once a host."""
+    def for_export(self, most_tokens: int) -> Self:
+        """What has `encode` and `decode` in ops that a SavedModel can hold."""
+        return self
 
-        def rows() -> Iterator[bytes]:
-            # Traced, as in an export: called eagerly, KerasHub's tokenizers run other code.
-            encode = tf.function(self.encode, input_signature=[tf.TensorSpec([None], tf.string)])
-            for indices in in_order(len(source), _ROWS_AT_ONCE):
-                batch = source.read(indices)
-                ids = encode((batch[column] if column else batch) + suffix)
-                yield from (row.tobytes() for row in np.split(ids.values, ids.row_splits[1:-1]))
+    def encoded(self, source: Source, column: str | None, suffix: str = "") -> Encoded:
+        """Encodes `column`, or a source of plain strings, with `suffix` after each: once a host."""
+        # Traced, as in an export: called eagerly, KerasHub's tokenizers run other code.
+        traced = tf.function(self.encode, input_signature=[tf.TensorSpec([None], tf.string)])
+
+        def encode(batch: Batch) -> list[np.ndarray]:
+            ids = traced((batch[column] if column else batch) + suffix)
+            return np.split(ids.values, ids.row_splits[1:-1])
 
         files = [hashlib.sha256(self.assets[name]).hexdigest() for name in sorted(self.assets)]
-        key = key_of(source.fingerprint(), column, suffix, files)
-        folder, _ = cached("preset-tokens", key, lambda draft: Blobs.write(draft / "ids", rows()))
-        return Encoded(Blobs(folder / "ids"), key)
-
-
-class Encoded:
-    """The ids of each text of a source, on disk."""
-
-    def __init__(self, blobs: Blobs, fingerprint: str) -> None:
-        self.lengths = blobs.sizes() // 4
-        self.fingerprint = fingerprint
-        self._blobs = blobs
-
-    def read(self, rows: np.ndarray) -> list[list[int]]:
-        return [np.frombuffer(blob, np.int32).tolist() for blob in self._blobs.read(rows)]
+        return Encoded.of(source, encode, column, suffix, files)
 
 
 def padded(rows: list[list[int]]) -> np.ndarray:

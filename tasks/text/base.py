@@ -17,6 +17,7 @@ from neurst_like.errors import ConfigError
 from neurst_like.readers import tokenize, train_vocabulary
 from neurst_like.readers.files import Locations
 from neurst_like.readers.indexed import in_order
+from neurst_like.readers.tables.held import held
 from neurst_like.tasks.common import asset, split_of
 from neurst_like.tasks.inference import Outputs, Predictor, traced, with_cut_marks
 from neurst_like.tasks.settings import require_counts, require_fractions, require_instance
@@ -48,7 +49,7 @@ class TextTask(Task):
         require_fractions(
             name, validation_fraction=validation_fraction, label_smoothing=label_smoothing
         )
-        self.path = path
+        self.path = held(path)
         self.transformer = transformer
         self.max_length = max_length
         self._vocabulary_size = vocabulary_size

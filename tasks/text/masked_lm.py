@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from neurst_like.api.source import Source
 from neurst_like.errors import ConfigError
-from neurst_like.readers import read_text, splits
-from neurst_like.readers.files import Locations, find
+from neurst_like.readers.files import Locations
+from neurst_like.readers.tables.columns import holds_tables
 from neurst_like.tasks.inference import TEXT, Columns, Outputs, Predictor, traced
 from neurst_like.tasks.settings import require_fractions
+from neurst_like.tasks.text import corpus
 from neurst_like.tasks.text.base import TextTask
 from neurst_like.tasks.text.tokenizer import END, MASK, Tokens, joined
 from neurst_like.tasks.text.transformer import Transformer, encoder_model, encoder_of
@@ -19,16 +20,17 @@ from neurst_like.tasks.text.windows import states_of
 
 
 class MaskedLMTask(TextTask):
-    """Cross-entropy and accuracy over the hidden tokens. Each line is an example.
+    """Cross-entropy and accuracy over the hidden tokens. Each line or row is an example.
 
     Args:
-        path: Text files. Names such as `val.txt` and `test.txt` give their splits.
+        path: Text files or tables. Names such as `val.txt` and `test.txt` give their splits.
         transformer: The model's sizes.
         vocabulary_size: The most pieces in the vocabulary.
         max_length: In tokens. The data's longer lines are cut; new text is read in windows.
         mask_rate: The share of tokens to predict.
         validation_fraction: The share to hold out, if there are no validation files.
         encoding: Of the files, if it can't be detected.
+        text: A table's column of text.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class MaskedLMTask(TextTask):
         mask_rate: float = 0.15,
         validation_fraction: float = 0.05,
         encoding: str | None = None,
+        text: str = "text",
     ) -> None:
         super().__init__(path, transformer, vocabulary_size, max_length, validation_fraction)
         require_fractions("MaskedLMTask", mask_rate=mask_rate)
@@ -49,11 +52,13 @@ class MaskedLMTask(TextTask):
             )
         self._mask_rate = mask_rate
         self._encoding = encoding
+        self._column = text
         self._filler = Predictor(self.serving)
 
     def read(self, split: str) -> Source | None:
-        paths = [file.path for file in splits.corpus_files(find(self.path), split)]
-        return read_text(paths, skip_empty=True, encoding=self._encoding) if paths else None
+        if holds_tables(self.path):
+            return corpus.columns_of(self.path, [self._column], split, self._encoding, True)
+        return corpus.lines_of(self.path, split, self._encoding)
 
     def build_model(self) -> keras.Model:
         return encoder_model(self.transformer, len(self.pieces), self.max_length)
@@ -95,7 +100,7 @@ class MaskedLMTask(TextTask):
         return on_ids
 
     def inputs(self, path: str) -> Source:
-        return read_text(path, encoding=self._encoding)
+        return corpus.lines_to_predict(path, self._column, self._encoding)
 
     def predict(self, model: keras.Model, batch: Any) -> Columns:
         # Lines from `inputs` are still text, since SentencePiece would spell `<mask>` out.

@@ -11,10 +11,12 @@ import tensorflow as tf
 from neurst_like.api.source import Source
 from neurst_like.errors import ConfigError
 from neurst_like.extras import require
-from neurst_like.readers import read_parallel_text, read_text, splits
+from neurst_like.readers import read_parallel_text, splits
 from neurst_like.readers.files import Locations, find
+from neurst_like.readers.tables.columns import holds_tables
 from neurst_like.tasks.inference import CUT, TEXT, Columns, Outputs, traced, unmarked
 from neurst_like.tasks.settings import require_counts
+from neurst_like.tasks.text import corpus
 from neurst_like.tasks.text.base import TextTask
 from neurst_like.tasks.text.beam_search import beam_search
 from neurst_like.tasks.text.bleu import bleu
@@ -27,9 +29,9 @@ class TranslationTask(TextTask):
     """Label-smoothed cross-entropy over the target's tokens, and sacreBLEU as `bleu`.
 
     Args:
-        path: Files such as `train.en`, `train.de.gz` and `val.en`, or their folder.
-        source_language: The extension of the files to translate.
-        target_language: The extension of their translations.
+        path: Files such as `train.en`, `train.de.gz` and `val.en`, or their folder; or tables.
+        source_language: The extension of the files to translate, or the name of their column.
+        target_language: Likewise, of their translations.
         transformer: The model's sizes.
         vocabulary_size: The most pieces in the vocabulary, which both languages share.
         max_length: In tokens. Longer training pairs are left out, and other text is cut and marked.
@@ -68,6 +70,10 @@ class TranslationTask(TextTask):
 
     def read(self, split: str) -> Source | None:
         files, sides = find(self.path), []
+        suffixes = {f".{language}".lower() for language in self._languages}
+        if suffixes.isdisjoint(file.suffix for file in files) and holds_tables(self.path):
+            skip_empty = split == "train"
+            return corpus.columns_of(self.path, self._languages, split, self._encoding, skip_empty)
         for language in self._languages:
             found = [file for file in files if file.suffix == f".{language}".lower()]
             if not found:
@@ -88,6 +94,9 @@ class TranslationTask(TextTask):
             )
         if not sources:
             return None
+        for stem in sources:  # JSON on one side only is what is to be translated, or to be written.
+            if corpus.holds_records(find(targets[stem])[0]):
+                corpus.require_plain_text(find(sources[stem]))
         return read_parallel_text(
             list(sources.values()),
             [targets[stem] for stem in sources],
@@ -136,7 +145,7 @@ class TranslationTask(TextTask):
         return {"bleu": bleu(predictions["translation"], text.read(rows)[1].tolist())}
 
     def inputs(self, path: str) -> Source:
-        return self.overlong(read_text(path, encoding=self._encoding))
+        return self.overlong(corpus.lines_to_predict(path, self._languages[0], self._encoding))
 
     def serving(self, model: keras.Model) -> Any:
         translate = self.outputs(model)

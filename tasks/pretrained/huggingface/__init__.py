@@ -1,0 +1,1 @@
+"""Models as Hugging Face publishes them: names on the Hub, tokenizers and chat templates."""
