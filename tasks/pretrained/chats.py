@@ -1,6 +1,7 @@
 """Chats, as tables hold them, and as tokens that say which of them are to be learned."""
 
 import json
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -142,14 +143,15 @@ def _list_in(cell: str, column: str) -> list[Any]:
 
 
 def _message(found: Any) -> dict[str, Any]:
-    """Without the nulls that Parquet and some APIs add, and with its content as one string."""
+    """Without the nulls that Parquet and some APIs add, and with its content as one NFC string."""
     if not isinstance(found, dict) or "role" not in found:
         raise ConfigError(f"The message {json.dumps(found)[:60]} has no `role`. {_FORM}")
     message = {key: value for key, value in found.items() if value is not None}
-    if found["role"] not in _ROLES:
+    message["role"] = str(found["role"]).strip().lower()
+    if message["role"] not in _ROLES:
         raise ConfigError(f"The role {found['role']!r} is none of {', '.join(_ROLES)}.")
     if "content" in message:
-        message["content"] = _text(message["content"])
+        message["content"] = unicodedata.normalize("NFC", _text(message["content"]))
     elif not message.get("tool_calls"):
         raise ConfigError(f"A message of the {found['role']} has no `content`. {_FORM}")
     return message

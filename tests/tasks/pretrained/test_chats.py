@@ -75,6 +75,11 @@ def test_the_same_chats_in_any_table_give_the_same_tokens(task_on, tmp_path):
         np.testing.assert_array_equal(task_on(tmp_path / name).data("train").read([0, 1]), wanted)
 
 
+def test_a_roles_case_and_a_texts_unicode_form_make_no_difference(task_on):
+    untidy = [{"role": " User", "content": "Hi"}, {"role": "ASSISTANT", "content": "e\u0301"}]
+    assert shown(task_on([{"messages": untidy}])) == f"{PROMPT}[\u00e9<|im_end|>]\n"
+
+
 def test_a_greeting_and_a_turn_of_weight_0_are_given(task_on):
     messages = chat("-", "Welcome", "a", "wrong", "b", "right")[1:]
     messages[2]["weight"] = 0
