@@ -19,7 +19,7 @@ COMMANDS = {
     "train": "Train the task that a gin file describes (also: python -m trainer).",
     "evaluate": "Score a trained run on a split of its data.",
     "predict": "Write a trained run's predictions for every input, in order.",
-    "export": "Write a SavedModel that takes raw input and runs without this package.",
+    "export": "Write a SavedModel that takes raw input, or a model for transformers or PEFT.",
     "average": "Average a run's checkpoints into one model.",
     "report": "Draw the curves of one run or several on a page.",
     "run": "Run a Keras or Horovod script on a backend.",

@@ -19,10 +19,14 @@ from neurst_like.data.datasets import as_data
 from neurst_like.errors import ConfigError
 from neurst_like.private.deserialization import only_modelling_code
 from neurst_like.readers.indexed import Indexed
+from neurst_like.remote.folder import local_path
 from neurst_like.reports import predictions as tables
-from neurst_like.run_folder import assets, held_out, outputs
+from neurst_like.run_folder import adapter, assets, held_out, outputs
 from neurst_like.run_folder.weights import has_lora, load_mean
 from neurst_like.step.learner import Learner
+from neurst_like.tasks.pretrained.causal_lm import CausalLMTask
+from neurst_like.tasks.pretrained.export import peft_adapter, whole_model
+from neurst_like.tasks.pretrained.huggingface import hub
 from neurst_like.training import settings, trained
 from neurst_like.training.predictions import predictions, with_places
 from neurst_like.training.step_cache import CompiledStepCache
@@ -73,6 +77,42 @@ def export(backend: Backend, observer: Observer, output: str, **run: Any) -> Non
         assets.write(task.assets(), Path(output))
 
 
+def export_transformers(
+    backend: Backend, observer: Observer, output: str, **run: Any
+) -> str | None:
+    """Returns the name of the run's base, if the task has one."""
+    with _opened(backend, observer, **run) as (_, task, learner):
+        published = task.published if isinstance(task, CausalLMTask) else {}
+        whole_model.write(learner.model, published, Path(output))
+        return task.base.name if isinstance(task, CausalLMTask) else None
+
+
+def export_peft(
+    backend: Backend, observer: Observer, output: str, model_dir: str, weights: str, **run: Any
+) -> str:
+    """Returns the name of the run's base."""
+    source = Path(weights)
+    with _configured(backend, observer, **run) as chosen:
+        if not isinstance(task := chosen.task, CausalLMTask):
+            raise ConfigError(
+                f"--format=peft takes a run of CausalLMTask, and this is one of "
+                f"{type(task).__name__}. Use --format=saved_model."
+            )
+        if not chosen.lora:
+            peft_adapter.refuse("the run has no Trainer.lora")
+        if source.suffix == ".keras":
+            peft_adapter.refuse(f"{source.name} has the factors merged into its kernels")
+        source = source / adapter.NAME if outputs.is_finished(source) else source
+        # PEFT will load the base by its name. Without the warm start, the base's hash shows
+        # whether the factors were trained on that.
+        chosen.warm_start = None
+        _, learner = trained.opened(chosen, Path(model_dir), source, backend, observer)
+        name = task.base.repository or str(local_path(task.base.name).absolute())
+        published = task.published or hub.published_files(task.base.pinned)  # 0.1 kept none.
+        peft_adapter.write(learner.model, name, task.base.commit, published, Path(output))
+        return task.base.name
+
+
 def average(
     backend: Backend, observer: Observer, count: int, best: bool, output: str, **run: Any
 ) -> list[int]:
@@ -94,16 +134,18 @@ def _as_function(serve: Any) -> Any:
 
 @contextlib.contextmanager
 def _opened(
-    backend: Backend,
-    observer: Observer,
-    files: list[str],
-    params: list[str],
-    model_dir: str,
-    weights: str,
-    trusted: bool = False,
+    backend: Backend, observer: Observer, model_dir: str, weights: str, **config: Any
 ) -> Iterator[tuple[settings.Settings, Task, Learner]]:
+    with _configured(backend, observer, **config) as chosen:
+        yield chosen, *trained.opened(chosen, Path(model_dir), Path(weights), backend, observer)
+
+
+@contextlib.contextmanager
+def _configured(
+    backend: Backend, observer: Observer, files: list[str], params: list[str], trusted: bool = False
+) -> Iterator[settings.Settings]:
     guard = contextlib.nullcontext() if trusted else only_modelling_code(trust.ADVICE)
     with warnings_to(observer), guard:
         chosen = configured_trainer(backend, gin_files.read(files, [*params, *_TRAINING_ONLY]))
         with load.plain_errors(), settings.in_precision(chosen.precision):
-            yield chosen, *trained.opened(chosen, Path(model_dir), Path(weights), backend, observer)
+            yield chosen

@@ -1,0 +1,1 @@
+"""Writes a trained language model for `transformers` and for PEFT. It needs no torch."""
