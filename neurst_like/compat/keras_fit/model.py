@@ -16,6 +16,7 @@ from neurst_like.api.task import Objective
 from neurst_like.checkpoints import identity, layer_state
 from neurst_like.compat.keras_fit.backup import Backup
 from neurst_like.compat.keras_fit.feed import KerasFeed
+from neurst_like.data import libraries
 from neurst_like.data.reading.epochs import Epochs, within
 from neurst_like.errors import ConfigError, require_positive
 from neurst_like.step.keras_objective import KerasObjective
@@ -298,7 +299,7 @@ def _portable(arguments: dict[str, Any]) -> dict[str, Any]:
 def _split(arrays: tuple[Any, Any, Any], fraction: float) -> list[tuple[Any, Any, Any]]:
     """Keras's `validation_split`: the first rows, and the last `fraction` of them."""
     leaves = [leaf for leaf in keras.tree.flatten(arrays) if leaf is not None]
-    if not all(hasattr(leaf, "shape") for leaf in leaves):
+    if not all(hasattr(leaf, "shape") and not libraries.is_map_style(leaf) for leaf in leaves):
         raise ConfigError("validation_split needs arrays. Give validation_data instead.")
     rows = leaves[0].shape[0]
     edge = int(rows * (1 - fraction))
