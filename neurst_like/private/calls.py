@@ -6,7 +6,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import context, execute
+from tensorflow.python.eager.polymorphic_function import autograph_util
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 
@@ -35,6 +37,16 @@ def run_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
 def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """Calls a concrete function on its flattened arguments, with no check of their specs."""
     return function._call_flat(list(tensors), function.captured_inputs)
+
+
+def call_inlined(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a `tf.function`'s Python code as its tracing would, so through AutoGraph by default."""
+    body, status = function.python_function, ag_ctx.Status.DISABLED
+    if function._autograph:
+        body = autograph_util.py_func_from_autograph(body, function._experimental_autograph_options)
+        status = ag_ctx.Status.ENABLED
+    with ag_ctx.ControlStatusCtx(status):
+        return body(*args, **kwargs)
 
 
 def _attribute(op: tf.Operation, definition: Any) -> tuple[str, Any]:

@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 from keras.src import backend
 from keras.src.saving import saving_lib
-from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.ops import control_flow_util_v2
 
 from neurst_like.private.models import replaced, tensorflow_function
@@ -40,10 +40,11 @@ class Patch(NamedTuple):
         setattr(self.owner, self.name, wrap(getattr(self.owner, self.name)))
 
 
-# While a model runs on a micro-batch. A stateless scope can't carry an assignment out of a branch
-# or a loop, and a draw that has no seed would not follow the step's key.
+# While a model runs on a micro-batch. A stateless scope can't carry an assignment out of a branch,
+# a loop or a `tf.function`, and a draw that has no seed would not follow the step's key.
 COND = Patch(*tensorflow_function("cond"))
 WHILE_LOOP = Patch(*tensorflow_function("while_loop"))
+FUNCTION_CALL = Patch(polymorphic_function.Function, "__call__")
 STATEFUL_SAMPLERS = {
     name: Patch(*tensorflow_function(name))
     for name in (

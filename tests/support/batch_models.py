@@ -173,6 +173,13 @@ def in_a_loop(x):
     return ops.fori_loop(0, 3, lambda _, state: ops.tanh(state) + x, x)
 
 
+@tf.function
+def flipped_if_negative(x):
+    if tf.reduce_sum(x) < 0:
+        x = -x
+    return x
+
+
 def centred_in_a_loop(x):
     return ops.fori_loop(0, 2, lambda _, state: ops.tanh(state - ops.mean(state, 0)) + x, x)
 
@@ -374,6 +381,8 @@ MEETING = {
     ),
     "first rows": doing(lambda x: x - x[:1] + tf.cumsum(x)[::-1], gathers=True),
     "selection": Case(dense, loss=lambda y, p: tf.reduce_sum(((y - p) ** 2)[y > 0]), gathers=True),
+    "autograph": doing(flipped_if_negative),
+    "autograph in map_fn": doing(lambda x: tf.map_fn(flipped_if_negative, x), gathers=True),
     "loop that mixes": doing(centred_in_a_loop, gathers=True),
     "queue": Case(lambda: dense(Queue()), gathers=True),
     "texts padded to the longest": Case(vectorised, TEXTS, gathers=True),

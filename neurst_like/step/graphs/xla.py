@@ -56,6 +56,14 @@ def running_eagerly(wanted: bool) -> Iterator[None]:
         tf.config.run_functions_eagerly(before)
 
 
+@contextlib.contextmanager
+def inlining_functions() -> Iterator[None]:
+    """Every `tf.function` that the block calls puts its ops into the caller's graph."""
+    inlined = tf.autograph.experimental.do_not_convert(private.call_inlined)
+    with running_eagerly(True), patches.FUNCTION_CALL.during(lambda _: inlined):
+        yield
+
+
 def without_breakpoints() -> contextlib.AbstractContextManager[None]:
     """For our own eager calls of a model, so that its `breakpoint()` stops in real steps alone."""
     return patches.BREAKPOINT.during(lambda _: lambda *_, **__: None)

@@ -48,7 +48,7 @@ class WholeBatch:
             self.starts, self.metrics_before = values[: len(variables)], values[len(variables) :]
             mapping = list(zip([*variables, *metrics], values, strict=True))
             # A tf.function of the model's own would hide its assignments in a graph of its own.
-            with xla.running_eagerly(True), python_draws.seeded(parameters.options.seed):
+            with xla.inlining_functions(), python_draws.seeded(parameters.options.seed):
                 self.capture, self._logs = code(mapping, spec.nest(arrays), key)
             self.metrics_after = [self.capture.state_mapping[id(each)] for each in metrics]
 
