@@ -24,6 +24,7 @@ from neurst_like.reports import predictions as tables
 from neurst_like.run_folder import adapter, assets, held_out, outputs
 from neurst_like.run_folder.weights import has_lora, load_mean
 from neurst_like.step.learner import Learner
+from neurst_like.tasks.pretrained.base import PUBLISHED
 from neurst_like.tasks.pretrained.causal_lm import CausalLMTask
 from neurst_like.tasks.pretrained.export import peft_adapter, whole_model
 from neurst_like.tasks.pretrained.huggingface import hub
@@ -83,6 +84,8 @@ def export_transformers(
     """Returns the name of the run's base, if the task has one."""
     with _opened(backend, observer, **run) as (_, task, learner):
         published = task.published if isinstance(task, CausalLMTask) else {}
+        if published and isinstance(task, CausalLMTask):
+            _require_no_link_in_base(task, run["model_dir"], run.get("trusted", False))
         whole_model.write(learner.model, published, Path(output))
         return task.base.name if isinstance(task, CausalLMTask) else None
 
@@ -108,9 +111,21 @@ def export_peft(
         chosen.warm_start = None
         _, learner = trained.opened(chosen, Path(model_dir), source, backend, observer)
         name = task.base.repository or str(local_path(task.base.name).absolute())
+        _require_no_link_in_base(task, model_dir, run.get("trusted", False))
         published = task.published or hub.published_files(task.base.pinned)  # 0.1 kept none.
         peft_adapter.write(learner.model, name, task.base.commit, published, Path(output))
         return task.base.name
+
+
+def _require_no_link_in_base(task: CausalLMTask, model_dir: str, trusted: bool) -> None:
+    """Where the run has no copy of its base's files, an export copies them from the base's folder.
+
+    That folder may have come with the run, and its links may lead to the user's secrets.
+    """
+    has_copy = any(Path(model_dir, "assets", PUBLISHED).glob("*"))
+    if not (trusted or has_copy or task.base.repository):
+        advice = f"Put the file itself there. {trust.ADVICE}"
+        trust.require_no_link_out(local_path(task.base.name), "", advice)
 
 
 def average(

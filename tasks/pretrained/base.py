@@ -25,7 +25,7 @@ from neurst_like.tasks.pretrained.tokenizer import Tokenizer
 from neurst_like.tasks.settings import require_counts, require_fractions
 from neurst_like.tasks.text.corpus import rows_to_predict
 
-_PUBLISHED = "huggingface/"
+PUBLISHED = "huggingface/"
 _SHORTEST = 3  # A start mark, a token and an end mark.
 
 _log = logging.getLogger(__name__)
@@ -111,15 +111,15 @@ class PretrainedTask(Task):
         return serve
 
     def assets(self) -> Mapping[str, bytes]:
-        published = {_PUBLISHED + name: content for name, content in self.published.items()}
+        published = {PUBLISHED + name: content for name, content in self.published.items()}
         return self.base.assets | published | self.tokenizer.assets
 
     def use_assets(self, assets: Mapping[str, bytes]) -> None:
         self.base = hub.Base.recorded(self.backbone, assets)
         self.published = {
-            name.removeprefix(_PUBLISHED): content
+            name.removeprefix(PUBLISHED): content
             for name, content in assets.items()
-            if name.startswith(_PUBLISHED)
+            if name.startswith(PUBLISHED)
         }
         self.tokenizer = self.tokenizer_in(assets)
 
