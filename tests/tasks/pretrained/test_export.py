@@ -164,9 +164,9 @@ def test_a_run_of_release_0_1_is_exported_whole_and_goes_on(cli):
 def test_a_link_in_a_base_that_came_with_the_run_is_not_copied(cli):
     with tarfile.open(Path(__file__).with_name("per_head_run.tar.xz")) as archive:
         archive.extractall(filter="data")
-    Path("secret").write_text("private")
-    Path("base/chat_template.jinja").symlink_to("../secret")
-    assert "chat_template.jinja is a link" in refusal(cli, "run", "--format=peft")
+    Path("secret").write_text("{}")
+    Path("base/added_tokens.json").symlink_to("../secret")
+    assert "added_tokens.json is a link" in refusal(cli, "run", "--format=peft")
 
 
 @slow
