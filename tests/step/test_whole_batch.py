@@ -182,6 +182,21 @@ def test_a_batch_that_is_cut_keeps_the_padding_of_the_whole():
     assert_close(trained(micro_batch_size=1).get_weights(), trained().get_weights())
 
 
+def test_a_custom_gradient_under_a_weighted_mean_is_not_computed_twice():
+    def trained(**settings):
+        def model():
+            return keras.Sequential([keras.Input((3,)), *dense(keras.layers.Dense(4, "silu"))])
+
+        data = POINTS[:8], TARGETS[:8], np.linspace(0.1, 2, 8, dtype="float32")
+        trainer = Trainer(SupervisedTask(model, "mse", data), optimizer="sgd", **settings)
+        trainer.global_batch_size, trainer.train_steps = 8, 2
+        return trainer.train(_observer=notices).model.get_weights()
+
+    notices = Notices()
+    assert_close(trained(micro_batch_size=2), trained(run_eagerly=True))
+    assert not any("passes" in each for each in notices.said)
+
+
 def test_tokens_that_meet_but_differ_in_length_are_refused():
     def rows():
         yield from ((np.ones((n, 1), "float32"), np.ones(2, "float32")) for n in (2, 2, 3, 3))

@@ -88,8 +88,10 @@ class ObjectiveStep(FrontEnd):
             if mode.training:
                 gradients = capture.gradients(functools.partial(tape.gradient, target), trained)
                 self._require_a_gradient(gradients)
-                pairs = zip(gradients, trained, strict=True)
-                summed = [(_times(g, v, weight / scale) if is_true else g, v) for g, v in pairs]
+                summed = list(zip(gradients, trained, strict=True))
+                if is_true:
+                    factor = weight / scale
+                    summed = [(_times(g, v, factor), v) for g, v in summed]
                 capture.apply(self._optimizer, summed, Merge.WEIGHTED)
             capture.finish()
         return capture, {}

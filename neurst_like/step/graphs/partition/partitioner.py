@@ -212,6 +212,10 @@ class Partitioner:
         """A linear op can come before the sum, so that a gradient is added up only at its end."""
         batch, dtype = self.batch, op.outputs[0].dtype if op.outputs else tf.bool
         partial = [index for index, value in enumerate(inputs) if value.split is Fold.SUM]
+        if op.type == "Mul" and len(partial) == 2 and inputs[1].rank == 0:
+            first, second = (batch.origins.of(value.local).depth for value in inputs)
+            if second < first:  # The factor's sum is known by then, as a batch's weight is.
+                partial = [0]
         if op.type == "SelectV2" and partial and 0 not in partial:
             added: Collection[int] = (1, 2)
         elif op.type in (*SUMS, "Pack", "ConcatV2"):
