@@ -1,11 +1,8 @@
 """Private names of the graphs that TensorFlow traces, and of the functions that they call."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.ops import cond_v2, control_flow_util_v2, while_v2
 from tensorflow.python.util import _pywrap_utils
 
@@ -58,14 +55,3 @@ def inner_graphs(op: tf.Operation) -> list[tf.Graph]:
 
 def has_custom_gradient(node: tf.compat.v1.NodeDef) -> bool:
     return "_gradient_op_type" in node.attr
-
-
-def inlined(function: Any) -> Any:
-    """The Python code of a `tf.function`, converted by AutoGraph if tracing it would do that."""
-    if not function._autograph:
-        return function.python_function
-    return autograph_api.convert(
-        recursive=True,
-        optional_features=function._experimental_autograph_options,
-        conversion_ctx=ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED),
-    )(function.python_function)

@@ -53,10 +53,6 @@ STATEFUL_SAMPLERS = {
     )
 }
 
-# While a step is traced with AutoGraph. An inner `tf.function` runs as plain Python then, and
-# TensorFlow would leave it unconverted.
-FUNCTION_CALL = Patch(polymorphic_function.Function, "__call__")
-
 GENERATOR_KEY = Patch(tf.random.Generator, "_prepare_key_counter")
 GENERATOR_BINOMIAL = Patch(tf.random.Generator, "binomial")
 

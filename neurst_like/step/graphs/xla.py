@@ -42,18 +42,7 @@ def trace(function: Function, signature: Sequence[Any]) -> Any:
         try:
             return tf.function(function, autograph=False).get_concrete_function(*signature)
         except tf.errors.OperatorNotAllowedInGraphError:
-            with patches.FUNCTION_CALL.during(_converting_inlined):
-                return tf.function(function).get_concrete_function(*signature)
-
-
-def _converting_inlined(original: Function) -> Function:
-    @tf.autograph.experimental.do_not_convert
-    def call(function: Any, /, *arguments: Any, **options: Any) -> Any:
-        if tf.config.functions_run_eagerly() and not tf.executing_eagerly():
-            return private.inlined(function)(*arguments, **options)
-        return original(function, *arguments, **options)
-
-    return call
+            return tf.function(function).get_concrete_function(*signature)
 
 
 @contextlib.contextmanager
