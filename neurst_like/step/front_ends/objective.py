@@ -160,10 +160,16 @@ class ObjectiveStep(FrontEnd):
     def _totals(self, training: bool, state: MetricState, *_: Any) -> TotalsFormat:
         results = functools.partial(self._metric_results, state.variables)
         specs = [tf.TensorSpec(variable.shape, variable.dtype) for variable in state.variables]
-        traced = functools.cache(lambda: xla.trace(results, [specs]))
         # Keras traces the results of `compile`'s metrics too. A task's may need to run eagerly.
         is_traced = bool(specs) and isinstance(self._objective, KerasObjective)
         is_traced = is_traced and not tf.config.functions_run_eagerly()
+
+        @functools.cache
+        def traced() -> Any:
+            try:
+                return xla.trace(results, [specs]) if is_traced else None
+            except tf.errors.OperatorNotAllowedInGraphError:  # An adjusted R2Score raises it.
+                return None
 
         def mean_loss(values: Mapping[Segment, np.ndarray]) -> float:
             loss = float(values[LOSS] / values[WEIGHT]) if values[WEIGHT] else 0.0
@@ -174,7 +180,7 @@ class ObjectiveStep(FrontEnd):
 
         def read(values: Mapping[Segment, np.ndarray]) -> Logs:
             given = [value for _, value in state.paired(values)]
-            found = private.call_flat(traced(), given) if is_traced else results(given)
+            found = private.call_flat(traced(), given) if traced() else results(given)
             plain = {name: np.asarray(value).tolist() for name, value in found.items()}
             return {"loss": mean_loss(values), **plain}
 
