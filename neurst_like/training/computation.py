@@ -20,6 +20,7 @@ from neurst_like.api.task import Objective
 from neurst_like.checkpoints import identity, layer_state, names
 from neurst_like.checkpoints.graphs import GraphHasher
 from neurst_like.data.feed import BatchSpec
+from neurst_like.step.graphs import xla
 from neurst_like.step.learner import Learner
 
 _ROWS = 7
@@ -97,16 +98,12 @@ def _of_own_step(learner: Learner, batch: Any) -> _Parts:
 
 def _traced(function: Callable[..., None], *signature: Any) -> Any:
     """None if it can't be traced. The user's own `tf.function`s are inlined, and cache nothing."""
-    with private.outside_strategy(), warnings.catch_warnings(action="ignore"):
-        tf.config.run_functions_eagerly(True)
-        try:
-            for autograph in (False, True):  # AutoGraph is slow, and few models need it.
-                # The step has accepted this code, so no error here should end the run.
-                with contextlib.suppress(Exception):
-                    traced = tf.function(function, autograph=autograph)
-                    return traced.get_concrete_function(*signature)
-        finally:
-            tf.config.run_functions_eagerly(False)
+    quiet = warnings.catch_warnings(action="ignore")
+    with private.outside_strategy(), quiet, xla.inlining_functions():
+        for autograph in (False, True):  # AutoGraph is slow, and few models need it.
+            # The step has accepted this code, so no error here should end the run.
+            with contextlib.suppress(Exception):
+                return tf.function(function, autograph=autograph).get_concrete_function(*signature)
     return None
 
 

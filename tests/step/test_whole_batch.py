@@ -197,6 +197,17 @@ def test_a_custom_gradient_under_a_weighted_mean_is_not_computed_twice():
     assert not any("passes" in each for each in notices.said)
 
 
+def test_a_loss_that_keeps_state_outside_the_model_is_refused():
+    centre = keras.Variable(np.zeros(2, "float32"), trainable=False, name="centre")
+
+    def loss(y, prediction):
+        centre.assign(0.5 * centre + 0.5 * tf.reduce_mean(prediction, 0))
+        return tf.reduce_sum((prediction - centre - y) ** 2, -1)
+
+    with pytest.raises(ConfigError, match="changes centre, which is not one of the model's"):
+        Case(dense, loss=loss).by_us()
+
+
 def test_tokens_that_meet_but_differ_in_length_are_refused():
     def rows():
         yield from ((np.ones((n, 1), "float32"), np.ones(2, "float32")) for n in (2, 2, 3, 3))

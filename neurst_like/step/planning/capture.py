@@ -159,6 +159,8 @@ class Capture(KeyedScope):
                 value = self.get_current_value(variable)
                 marks.append(Mark(variable, value, tf.stop_gradient(value)))
                 self._store(variable, marks[-1].marked)
+            elif not tf.executing_eagerly():
+                raise stray(variable, "")
         return marks
 
     def _store(self, variable: keras.Variable, value: tf.Tensor) -> None:
