@@ -11,7 +11,7 @@ pytestmark = pytest.mark.cluster
 def outcome(case, backend, replicas):
     require(importlib.util.find_spec("torch"), "It needs the extra dev-torch.")
     names = ("trainer", "fit")
-    return shared_job.of_module("support.torch_dataset_cases", names, backend, replicas)[case]
+    return shared_job.of_module("support.torch_datasets", names, backend, replicas)[case]
 
 
 @pytest.mark.parametrize("case", ["trainer", "fit"])
