@@ -253,7 +253,12 @@ class ObjectiveStep(FrontEnd):
             for metric in self._all_metrics():
                 result = metric.result()
                 results |= result if isinstance(result, dict) else {metric.name: result}
-        return results
+            # A result may be the variable itself, which has the given value only in this scope.
+            return tf.nest.map_structure(_read_if_variable, results)
+
+
+def _read_if_variable(value: Any) -> Any:
+    return value.value if isinstance(value, keras.Variable) else value
 
 
 def _times(gradient: Any, variable: keras.Variable, factor: tf.Tensor) -> Any:
