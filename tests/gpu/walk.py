@@ -20,7 +20,7 @@ HOST_OPS = {
 _UNORDERED = ("UnsortedSegmentSum", "ScatterNd", "TensorScatterAdd", "ResourceScatterAdd")
 # Under op determinism a GPU's kernel for these raises, or copies its operands to the host and back.
 _NOT_DETERMINISTIC = ("ScatterNd", "TensorScatter", "ResourceScatter", "Bincount", "DenseBincount")
-_READ_NO_VALUES = ("Const", "Shape", "ShapeN", "Size", "Rank")
+_READ_NO_VALUES = ("Const", "Shape", "ShapeN", "Size", "Rank", "TensorListLength")
 _LARGE = 1024  # No shape or index in our small models has this many values. Their buckets do.
 _MICRO_BATCH_FUNCTION = "__inference__packed_"
 
@@ -70,7 +70,9 @@ def ops_of(loop):
             called = [f.name for a in node.attr.values() for f in (a.func, *a.list.func) if f.name]
             called += [node.op] if node.op in library else []
             if not called:
-                size = max(sizes.get(name.split(":")[0], 0) for name in (node.name, *node.input))
+                # An input counts as its node's largest output, but an identity's is its own size.
+                inputs = () if node.op == "Identity" else node.input
+                size = max(sizes.get(name.split(":")[0], 0) for name in (node.name, *inputs))
                 yield Op(node, size, pinned, in_micro_batch, any(is_block))
             for name in called:
                 arguments = [argument.name for argument in library[name].signature.input_arg]
