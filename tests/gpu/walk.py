@@ -12,6 +12,7 @@ HOST_OPS = {
     "BytepsHostPushPull": "Our build of BytePS sums in host memory.",
     "HorovodAllreduce": "Horovod has GPU kernels only when it is built with --nccl.",
     "HorovodAllgather": "Likewise.",
+    "HorovodAlltoall": "Likewise.",
     "PyFunc": "It reads the clock under op determinism, and takes no tensor.",
 }
 """Ops with no GPU kernel, which TensorFlow moves to the host by itself, and why that will do."""
