@@ -83,11 +83,13 @@ def export_transformers(
 ) -> str | None:
     """Returns the name of the run's base, if the task has one."""
     with _opened(backend, observer, **run) as (_, task, learner):
-        published = task.published if isinstance(task, CausalLMTask) else {}
-        if published and isinstance(task, CausalLMTask):
-            _require_no_link_in_base(task, run["model_dir"], run.get("trusted", False))
+        published, base = {}, None
+        if isinstance(task, CausalLMTask):
+            published, base = task.published, task.base.name
+            if published:
+                _require_no_link_in_base(task, run["model_dir"], run.get("trusted", False))
         whole_model.write(learner.model, published, Path(output))
-        return task.base.name if isinstance(task, CausalLMTask) else None
+        return base
 
 
 def export_peft(

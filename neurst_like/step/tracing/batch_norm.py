@@ -123,10 +123,9 @@ def _suits_kernel(layer: Any, inputs: tf.Tensor) -> bool:
     """
     is_plain = not (getattr(layer, "renorm", False) or private.has_own_moments(layer))
     has_channels_last = len(inputs.shape) == 4 and layer.axis in (-1, 3)
-    is_float32 = inputs.dtype.is_floating and inputs.dtype.size <= 4 and layer.dtype == "float32"
-    return (
-        is_plain and has_channels_last and is_float32 and not tf.config.get_visible_devices("GPU")
-    )
+    fits_float32 = inputs.dtype.is_floating and inputs.dtype.size <= 4 and layer.dtype == "float32"
+    on_cpu = not tf.config.get_visible_devices("GPU")
+    return is_plain and has_channels_last and fits_float32 and on_cpu
 
 
 def _fused(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
