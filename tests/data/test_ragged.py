@@ -11,27 +11,17 @@ from neurst_like.data.batches import regrouped
 from neurst_like.data.feed import as_tensors
 from neurst_like.data.reading.epochs import Epochs
 from support.in_memory import InMemory
-from support.problems import assert_close, random
+from support.problems import RowMeans, assert_close, random
 
 IDS = tf.ragged.constant([[1, 2, 3], [4], [0, 0], [5, 1, 2, 3, 4], [2], [3, 3], [1], [0, 5, 4]])
 Y = random(8, 1)
 SLICES = tf.data.Dataset.from_tensor_slices((IDS, Y))
 
 
-class Mean(keras.Layer):
-    """Padding would change its result."""
-
-    def call(self, rows):
-        return tf.reduce_mean(rows, axis=1)
-
-    def compute_output_shape(self, shape):
-        return shape[0], shape[2]
-
-
 def network():
     keras.utils.set_random_seed(0)
     ids = keras.Input((None,), dtype="int32", ragged=True)
-    return keras.Model(ids, keras.layers.Dense(1)(Mean()(keras.layers.Embedding(6, 3)(ids))))
+    return keras.Model(ids, keras.layers.Dense(1)(RowMeans()(keras.layers.Embedding(6, 3)(ids))))
 
 
 def compiled(model, **options):

@@ -62,6 +62,16 @@ class Problem:
         return model, optimizer
 
 
+class RowMeans(keras.Layer):
+    """Of ragged rows. Padding would change its result."""
+
+    def call(self, rows):
+        return tf.reduce_mean(rows, axis=1)
+
+    def compute_output_shape(self, shape):
+        return shape[0], shape[2]
+
+
 def assert_close(found, expected, within=1e-5):
     assert len(found) == len(expected)
     for ours, theirs in zip(found, expected, strict=True):

@@ -14,6 +14,7 @@ from keras import layers
 
 from neurst_like.api.backend import Alone
 from support.pipelines import Seen, identity
+from support.problems import RowMeans
 
 X, Y, W = floats(3), floats(2, seed=1), weights()
 _METHODS = ("compile", "fit", "evaluate", "predict")
@@ -117,19 +118,9 @@ def _in_two_stages(run):
     return {"first": first, "second": second, "weights": run.model.get_weights()}
 
 
-class _RowMeans(keras.Layer):
-    """Padding would change its result."""
-
-    def call(self, rows):
-        return tf.reduce_mean(rows, axis=1)
-
-    def compute_output_shape(self, shape):
-        return shape[0], shape[2]
-
-
 def _ragged_model():
     ids = keras.Input([None], dtype="int32", ragged=True)
-    return keras.Model(ids, layers.Dense(2)(_RowMeans()(layers.Embedding(5, 3)(ids))))
+    return keras.Model(ids, layers.Dense(2)(RowMeans()(layers.Embedding(5, 3)(ids))))
 
 
 def _ragged_data():
