@@ -101,6 +101,7 @@ class Outputs:
                 f"{folder} holds a {MODEL} but no checkpoint to go on from. "
                 "Use another --model_dir, or move that file away."
             )
+        _require_savable(model)
         files.clear_unfinished(folder)
         self.folder = folder
         self._metrics = folder / METRICS
@@ -194,6 +195,17 @@ def save_model(model: keras.Model, path: Path) -> None:
                 archive.write(part, part.relative_to(parts))
     finally:
         shutil.rmtree(parts, ignore_errors=True)
+
+
+def _require_savable(model: keras.Model) -> None:
+    """So that a run doesn't learn only at its end that Keras can't write the model's config."""
+    try:
+        json.dumps(keras.saving.serialize_keras_object(model))
+    except (NotImplementedError, TypeError) as error:
+        cause = " ".join(str(error).partition("Example:")[0].split())
+        raise ConfigError(
+            f"Keras can't save this model as {MODEL}, so the run could not end. {cause}"
+        ) from error
 
 
 def _own_values(weight: keras.Variable) -> np.ndarray:
