@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,7 +16,7 @@ from neurst_like.api.source import Batch
 from neurst_like.data.batches import padded_together, rows_of
 from neurst_like.data.feed import BatchSpec, host_tensor
 from neurst_like.data.order import step_keys
-from neurst_like.step.core.layout import COUNT, EXAMPLE
+from neurst_like.step.core.layout import COUNT, EXAMPLE, Segment
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.core.phase import (
     KEY,
@@ -70,28 +71,31 @@ class UnroundedSum:
 
 
 class Score(NamedTuple):
-    """One batch's place in the pass, and its totals as a vector."""
+    """One batch's place in the pass, its totals as a vector, and the weights that it assigns."""
 
     number: int
     vector: np.ndarray
+    assigned: Sequence[tuple[keras.Variable, tf.Tensor]] = ()
 
 
 class Scores:
     """One process's scores so far. State that is not a sum is kept batch by batch.
 
     Attributes:
-        is_sequential: Whether a metric's state is carried, so that each process scores every batch.
+        is_sequential: Whether a batch starts from a metric's state or a weight that the last one
+            left, so that each process scores every batch.
         count: The batches so far.
         latest: The last batch's totals.
     """
 
-    def __init__(self, format: TotalsFormat) -> None:
+    def __init__(self, format: TotalsFormat, assigns: bool) -> None:
         self.count = 0
         self.others: list[tuple[int, list[float]]] = []
-        self.is_sequential = bool(format.is_carried.any())
+        self.is_sequential = assigns or bool(format.is_carried.any())
         self.latest = format.empty().array
         self._kept = format.is_needed_by_batch
         self._earlier = UnroundedSum(format.layout.size)  # Of all batches but the latest.
+        self._overwritten: dict[int, tuple[keras.Variable, np.ndarray]] = {}
 
     def dumped_sums(self) -> list[Any]:
         sums = copy.deepcopy(self._earlier)
@@ -105,6 +109,15 @@ class Scores:
         self.latest, self.count = score.vector, self.count + 1
         if self._kept.any():
             self.others.append((score.number, score.vector[self._kept].tolist()))
+        for weight, value in score.assigned:
+            if id(weight) not in self._overwritten:
+                self._overwritten[id(weight)] = weight, weight.numpy()
+            weight.assign(value)
+
+    def undo_assignments(self) -> None:
+        """Gives the weights that the batches have assigned their earlier values again."""
+        for weight, value in self._overwritten.values():
+            weight.assign(value)
 
 
 class Evaluator:
@@ -120,6 +133,7 @@ class Evaluator:
         ]
         self._reader = parameters.reader(phase, spec)
         self._format = plan.totals
+        self._assigned: list[Segment] = []  # The weights that a batch changes. Tracing finds them.
         self.fixed_size = plan.fixed_size
         self._spec = spec
         self._backend = parameters.backend
@@ -137,7 +151,7 @@ class Evaluator:
         ]
 
     def new_total(self) -> Scores:
-        return Scores(self._format)
+        return Scores(self._format, bool(self._assigned))
 
     def add(self, batches: NumberedBatches, total: Scores, tick: Callable[[], None]) -> None:
         """Scores `batches` into `total`. It is no collective."""
@@ -146,7 +160,9 @@ class Evaluator:
 
         def score(local: int, index: int) -> Score:
             number, micro_batches = batches[index]
-            return Score(number, self._scored(local, micro_batches, keys[index], total.latest))
+            vector, values = self._scored(local, micro_batches, keys[index], total.latest)
+            weights = (segment.variable for segment in self._assigned)
+            return Score(number, vector, list(zip(weights, values, strict=True)))
 
         devices = 1 if total.is_sequential else len(self._backend.devices)
         for each in _over_devices(devices, score, len(batches)):
@@ -171,29 +187,32 @@ class Evaluator:
 
     def _scored(
         self, local: int, micro_batches: Sequence[Batch], key: np.ndarray, latest: np.ndarray
-    ) -> np.ndarray:
+    ) -> tuple[np.ndarray, list[tf.Tensor]]:
         micro_batches = [padded_together(micro_batches)] if self._eager else micro_batches
         *starts, total = itertools.accumulate(map(rows_of, micro_batches), initial=0)
         shared = list(map(host_tensor, (key, total, latest), (tf.int64, tf.int32, tf.float64)))
         arrays = list(map(self._spec.tensors, micro_batches))
         with tf.device(self._backend.devices[local]):
             if self._is_one_call:
-                vector = private.call_flat(self._calls[local], [*arrays[0], *shared]).numpy()
+                totals, *assigned = private.call_flat(self._calls[local], [*arrays[0], *shared])
             else:
                 parts = [(a, host_tensor(n, tf.int32)) for a, n in zip(arrays, starts, strict=True)]
                 with xla.running_eagerly(self._eager), refusing_uneven_lengths():
-                    vector = self._in_passes(local, parts, *shared).numpy()
+                    totals, *assigned = self._in_passes(local, parts, *shared)
+        vector = totals.numpy()
         self._format.layout.value(vector, COUNT)[:] = len(arrays), total * EXAMPLE
-        return vector
+        return vector, assigned
 
-    def _in_one_call(self, local: int, arrays: list[tf.Tensor], *shared: tf.Tensor) -> tf.Tensor:
+    def _in_one_call(
+        self, local: int, arrays: list[tf.Tensor], *shared: tf.Tensor
+    ) -> list[tf.Tensor]:
         with tf.device(self._backend.devices[local]):
             return self._in_passes(local, [(arrays, tf.constant(0))], *shared)
 
     def _in_passes(
         self, local: int, parts: Sequence[tuple[list[tf.Tensor], tf.Tensor]], *shared: tf.Tensor
-    ) -> tf.Tensor:
-        """The totals of a batch, from each micro-batch's arrays and start."""
+    ) -> list[tf.Tensor]:
+        """A batch's totals and then what it assigns, from each micro-batch's arrays and start."""
         carried: Carried = dict(zip((KEY, TOTAL, REPORT), shared, strict=True))
         for each in self._passes:
             carried = each(local, carried, parts)
@@ -202,7 +221,9 @@ class Evaluator:
 
     def _joined(self, inputs: Sequence[Any], arrays: Sequence[Any], start: tf.Tensor) -> Any:
         values, layout = self._reader.contribute(inputs, arrays, start), self._format.layout
-        return layout.join([values.get(s, np.zeros(s.shape)) for s in layout.segments])
+        self._assigned = [segment for segment in values if segment.kind == "state"]
+        totals = layout.join([values.get(s, np.zeros(s.shape)) for s in layout.segments])
+        return [totals, *(values[segment] for segment in self._assigned)]
 
 
 def _over_devices(devices: int, function: Callable[[int, int], T], count: int) -> Iterator[T]:

@@ -31,6 +31,8 @@ class Evaluation:
         split: What a message calls the data.
         examples: What to try the model on, if not the data's first.
         more: Gives further scores, which the callbacks get with the rest.
+        keeps_assignments: Whether a weight that the model assigns as it is scored keeps its new
+            value afterwards, as in Keras.
 
     Attributes:
         length: The number of batches, if that is known.
@@ -45,7 +47,9 @@ class Evaluation:
         split: str = "evaluation",
         examples: Batch | None = None,
         more: Callable[[], Logs] = dict,
+        keeps_assignments: bool = True,
     ) -> None:
+        self._keeps_assignments = keeps_assignments
         self._step_cache, self._observer, self._more = step_cache, observer, more
         self._backend, options = step_cache.learner.backend, step_cache.learner.options
         cut = cut or (options.micro_batch_size, options.update_cycle)
@@ -73,8 +77,9 @@ class Evaluation:
         total = evaluator.new_total()
         if total.is_sequential and self._rounds.sharded:
             raise ConfigError(
-                "A metric's state depends on the order of all batches, so it can't be computed "
-                "from shards. Give every rank the whole of the evaluation data."
+                "A metric's state, or a weight that the model assigns as it is scored, depends on "
+                "the order of all batches, so it can't be computed from shards. Give every rank "
+                "the whole of the evaluation data."
             )
         rounds = self._rounds.whole_batches(interval, self._backend.size, total.is_sequential)
         with contextlib.closing(rounds):
@@ -90,6 +95,8 @@ class Evaluation:
             raise ConfigError("The evaluation data has run out. A generator is read only once.")
         totals = evaluator.finish(total)
         totals.leave_in_metrics()
+        if not self._keeps_assignments:
+            total.undo_assignments()
         logs = totals.logs() | self._more()
         yield logs
         if callbacks:

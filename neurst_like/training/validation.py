@@ -41,8 +41,16 @@ class Validation:
         batch_rows = rows(self.data, whole=True)  # A loss or a metric may couple the examples.
         examples = first_examples(self.data, 0) if isinstance(self.data, Source) else None
         batches, cut = in_batches(self.data, batch_rows), (self._rows, None)
+        # A run validates at its end and after a resume too, and that must not change its result.
         self._evaluation = Evaluation(
-            step_cache, batches, observer, cut, split, examples, self._task_logs
+            step_cache,
+            batches,
+            observer,
+            cut,
+            split,
+            examples,
+            self._task_logs,
+            keeps_assignments=False,
         )
 
     def logged_names(self) -> list[str] | None:

@@ -218,6 +218,7 @@ class ObjectiveStep(FrontEnd):
             ]
             found = dict(zip((LOSS, WEIGHT), capture.score or (), strict=True))
             found |= state.reported([capture.state_mapping[id(v)] for v in state.variables])
+            found |= {} if mode.training else dict(capture.last_assignments())
             for index, mark in enumerate(capture.gradient_marks):
                 applied_by = (
                     None if mark.variable.regularizer else AppliedBy(self._optimizer, False)

@@ -15,6 +15,7 @@ import tensorflow as tf
 from neurst_like import private
 from neurst_like.errors import ConfigError
 from neurst_like.private import patches
+from neurst_like.step.core.layout import Segment
 from neurst_like.step.core.merge import Merge
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.graphs.user_lines import users_line
@@ -147,6 +148,14 @@ class Capture(KeyedScope):
         """Comes after the step's code has returned."""
         if state := self._stored_state():
             self.writes.append(Write(state))
+
+    def last_assignments(self) -> list[tuple[Segment, tf.Tensor]]:
+        """Each weight that the step's code has assigned, with the value that it is left with."""
+        last = {id(mark.variable): mark for write in self.writes for mark in write.state}
+        return [
+            (Segment.of("state", mark.variable, index, Merge.KEPT), mark.value)
+            for index, mark in enumerate(last.values())
+        ]
 
     def _stored_state(self) -> list[Mark]:
         """Marks each weight that has been assigned since the last write."""

@@ -51,7 +51,7 @@ class Dataflow:
     Args:
         logs: The segment of each of the step's `other_logs`.
         is_whole: Whether a batch has only one micro-batch.
-        trains: False for an evaluation, which leaves the variables as they are.
+        trains: False for an evaluation, which applies no optimizer.
         splits: If False, the batch is gathered, and every replica computes all of the step.
 
     Attributes:
@@ -60,7 +60,8 @@ class Dataflow:
         meetings: By the name of each one's result.
         writes: Each point at which variables change, with the phase after which it comes.
         score: In training on an objective, a micro-batch's parts of the loss and of its weight.
-        reported: The value of each segment of the totals, but for those of `score`.
+        reported: The value of each segment of the totals, but for those of `score`. In an
+            evaluation, also the new value of each weight that is assigned.
         effects: The prints and assertions.
         lookups: The rows that are read from tables.
     """
@@ -157,6 +158,8 @@ class Dataflow:
         after = [final(self._values[tensor.name]) for tensor in whole.metrics_after]
         self.reported = metrics.reported(after)
         for segment, tensor in zip(logs, whole.other_logs.values(), strict=True):
+            self.reported[segment] = final(self._values[tensor.name])
+        for segment, tensor in () if self._trains else whole.capture.last_assignments():
             self.reported[segment] = final(self._values[tensor.name])
         self.score: dict[Segment, tf.Tensor] = {}
         for segment, tensor in zip((LOSS, WEIGHT), whole.capture.score or (), strict=False):
