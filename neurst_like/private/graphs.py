@@ -1,17 +1,24 @@
 """Private names of the graphs that TensorFlow traces, and of the functions that they call."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import cond_v2, control_flow_util_v2, while_v2
+from tensorflow.python.ops import cond_v2, control_flow_util_v2, resource_variable_ops, while_v2
 from tensorflow.python.util import _pywrap_utils
 
-_NOT_COPIED = ("_class", "_output_shapes", "_gradient_op_type")
+_CUSTOM_GRADIENT = "_gradient_op_type"
 
 
-def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-    """Adds an op like `op`, and of its name, to the graph that is being traced."""
-    attributes = {key: value for key, value in op.node_def.attr.items() if key not in _NOT_COPIED}
+def copy_op(
+    op: tf.Operation, inputs: Sequence[tf.Tensor], differentiable: bool = False
+) -> tf.Operation:
+    """Adds an op like `op`, and of its name, to the graph that is being traced.
+
+    It keeps a custom gradient only if it is to be `differentiable`.
+    """
+    dropped = {"_class", "_output_shapes", None if differentiable else _CUSTOM_GRADIENT}
+    attributes = {key: value for key, value in op.node_def.attr.items() if key not in dropped}
     graph, dtypes = tf.compat.v1.get_default_graph(), [tensor.dtype for tensor in op.outputs]
     with graph.device(op.device) if op.device else graph.as_default():
         made = graph._create_op_internal(op.type, list(inputs), dtypes, None, op.name, attributes)
@@ -53,5 +60,16 @@ def inner_graphs(op: tf.Operation) -> list[tf.Graph]:
     return []
 
 
+def note_variables_used(function: Any) -> None:
+    """Tells the graph that is being traced that it reads a concrete function's variables."""
+    for variable in function.graph.variables:
+        resource_variable_ops.variable_accessed(variable)
+
+
+def as_results_of(function: Any, outputs: Sequence[tf.Tensor]) -> Any:
+    """The flat `outputs`, in the structure that a concrete function returns."""
+    return function.function_type.pack_output(outputs)
+
+
 def has_custom_gradient(node: tf.compat.v1.NodeDef) -> bool:
-    return "_gradient_op_type" in node.attr
+    return _CUSTOM_GRADIENT in node.attr

@@ -18,6 +18,8 @@ from tensorflow.python.framework import config, random_seed
 from tensorflow.python.ops import (
     array_grad,
     cond_v2,
+    gen_candidate_sampling_ops,
+    gen_image_ops,
     gen_random_ops,
     gen_stateless_random_ops,
     gen_stateless_random_ops_v2,
@@ -139,7 +141,8 @@ def current_scope() -> keras.StatelessScope | None:
 def tensorflow_function(name: str) -> tuple[Any, str]:
     """The module and the name through which TensorFlow makes a branch, a draw or the like."""
     places = {"cond": (cond_v2, "cond_v2"), "while_loop": (while_v2, "while_loop")}
-    modules = (random_seed, array_grad, gen_stateless_random_ops_v2, gen_stateless_random_ops)
+    modules = [random_seed, array_grad, gen_stateless_random_ops_v2, gen_stateless_random_ops]
+    modules += [gen_candidate_sampling_ops, gen_image_ops]
     owner = next((module for module in modules if hasattr(module, name)), gen_random_ops)
     return places.get(name, (owner, name))
 

@@ -49,10 +49,13 @@ STATEFUL_SAMPLERS = {
     name: Patch(*tensorflow_function(name))
     for name in (
         *("random_standard_normal", "truncated_normal", "random_uniform", "random_uniform_int"),
-        *("multinomial", "random_shuffle", "random_gamma", "random_poisson_v2", "get_seed"),
+        *("multinomial", "random_shuffle", "random_gamma", "random_poisson_v2"),
+        *("sample_distorted_bounding_box_v2", "uniform_candidate_sampler"),
+        *("log_uniform_candidate_sampler", "fixed_unigram_candidate_sampler"),
     )
 }
-
+GET_SEED = Patch(*tensorflow_function("get_seed"))
+CONCRETE_CALL = Patch(concrete_function.ConcreteFunction, "_call_flat")
 GENERATOR_KEY = Patch(tf.random.Generator, "_prepare_key_counter")
 GENERATOR_BINOMIAL = Patch(tf.random.Generator, "binomial")
 

@@ -74,13 +74,6 @@ class Assembler:
             phases.append(self._phase(plan, phase, fuses, tuple(phases)))
         for notice in plan.notices:
             self._observer.notice(notice)
-        if plan.unseeded:
-            self._observer.warn(
-                "The step draws random numbers that no seed of ours reaches "
-                f"({', '.join(sorted(plan.unseeded))}), so its result will change with the replica "
-                "count and on a resume. Draw them by keras.random or tf.random's samplers, outside "
-                "any function that was traced before."
-            )
         return Step(plan, phases, self._parameters, hooks, self._spec, self._uses_xla, explain)
 
     def _hooks(self, trained: Sequence[keras.Variable]) -> list[StepHook]:

@@ -37,7 +37,6 @@ def test_an_unseeded_layer_is_named(cli):
     done = cli("parity", *flags, "--steps=2", "--backend=horovod")
     assert done.status == 1
     assert "horovod first differs from single at step 1, in the output of lambda." in done.out
-    assert "random numbers that no seed of ours reaches" in done.err
 
 
 @pytest.mark.cluster

@@ -1,4 +1,4 @@
-"""Eager steps, what a step that is not finite says, and draws that have no seed."""
+"""Eager steps, and what a step that is not finite says."""
 
 import sys
 

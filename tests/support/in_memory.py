@@ -3,6 +3,7 @@
 import functools
 
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from neurst_like import private
 from neurst_like.api.backend import Alone
@@ -27,7 +28,7 @@ class InMemory(Alone):
             first = private.storage(variable)
             with tf.init_scope():
                 # Not by tf.Variable, for which a tf.function would trace the step a second time.
-                others = [type(first)(first.numpy(), trainable=False) for _ in self.devices[1:]]
+                others = [ResourceVariable(first.numpy(), False) for _ in self.devices[1:]]
             for other in others:
                 private.pass_for(other, variable)
             for name in ("assign", "assign_add", "assign_sub"):

@@ -20,9 +20,10 @@ EARLY = keras.optimizers.SGD()
 @gin.configurable
 def small_model(units=6, activation="tanh", unseeded=False, units_by_rank=False):
     units += get_backend().rank if units_by_rank else 0
+    draw = np.random.default_rng().random
     noise = [
         keras.layers.Lambda(
-            lambda x: x + tf.raw_ops.RandomUniform(shape=[1], dtype=x.dtype), lambda s: s
+            lambda x: x + tf.reshape(tf.py_function(draw, [], x.dtype), []), lambda s: s
         )
     ]
     return keras.Sequential(

@@ -1,7 +1,7 @@
 """What a front end gives the step: phases. Each sums something over the batch, and acts on it."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
@@ -133,7 +133,6 @@ class StepPlan(NamedTuple):
         back_off: After a gradient that is not finite, lowers a loss scale if that can help.
         fixed_size: The examples that every batch must have, if the model's code needs that.
         notices: What the user should know of its cost.
-        unseeded: The ops that draw from a state of their own.
     """
 
     phases: Sequence[Phase]
@@ -142,7 +141,6 @@ class StepPlan(NamedTuple):
     back_off: Callable[[], bool] = lambda: False
     fixed_size: int | None = None
     notices: Sequence[str] = ()
-    unseeded: Collection[str] = ()
 
     def check_sizes(self, sizes: Iterable[int]) -> None:
         if self.fixed_size and (others := set(sizes) - {self.fixed_size}):

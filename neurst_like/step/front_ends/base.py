@@ -236,7 +236,6 @@ class FrontEnd(abc.ABC):
         return plan._replace(
             fixed_size=rows if is_fixed else None,
             notices=notices.of(flow, passes, not keeps) if training else (),
-            unseeded=xla.unseeded_ops(whole.traced.function),
         )
 
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.data.subgraphs import copy_ops, needed_ops
-from neurst_like.step.graphs import kernels
+from neurst_like.step.graphs import kernels, xla
 
 PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv")
 """How the types of the ops that do most of a model's arithmetic begin."""
@@ -79,8 +79,7 @@ def has_custom_gradients(ignored: str) -> bool:
     """
     if tf.executing_eagerly():
         return True
-    graph = tf.compat.v1.get_default_graph().as_graph_def()
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    nodes = xla.nodes(tf.compat.v1.get_default_graph())
     return any(private.has_custom_gradient(n) and ignored not in n.name for n in nodes)
 
 

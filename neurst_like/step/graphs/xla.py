@@ -16,14 +16,11 @@ from neurst_like import private
 from neurst_like.errors import ConfigError
 from neurst_like.private import patches
 from neurst_like.step.graphs.kernels import CONVOLUTIONS
-from neurst_like.step.graphs.user_lines import users_line
 
 Function = Callable[..., Any]
 
 _LEAST_VALUES = 50_000
 _MOST_WEIGHTS = 64
-_UNSEEDED = ("Random", "TruncatedNormal", "Multinomial", "ParameterizedTruncatedNormal", "Rng")
-_UNSEEDED += ("SampleDistortedBoundingBox", "StatefulRandom")  # type: ignore[assignment]
 
 
 def compiled(function: Function, use_xla: bool, signature: Any = None) -> Function:
@@ -69,34 +66,26 @@ def without_breakpoints() -> contextlib.AbstractContextManager[None]:
     return patches.BREAKPOINT.during(lambda _: lambda *_, **__: None)
 
 
+def nodes(graph: tf.Graph) -> list[tf.compat.v1.NodeDef]:
+    """The ops of a graph, those of its loops, branches and calls included."""
+    whole = graph.as_graph_def()
+    uncalled = {inner.signature.name: inner.node_def for inner in whole.library.function}
+    found = list(whole.node)
+    for node in found:  # It grows by the body of each function that an op names.
+        for value in node.attr.values() if uncalled else ():
+            for named in (value.func, *value.list.func):
+                found += uncalled.pop(named.name, ())
+    return found
+
+
 def op_types(function: Any) -> set[str]:
-    """The kinds of op in a traced function, its loops and branches included."""
-    graph = function.graph.as_graph_def()
-    bodies = [graph.node, *(inner.node_def for inner in graph.library.function)]
-    return {node.op for body in bodies for node in body}
-
-
-def is_unseeded(op_type: str) -> bool:
-    """Whether such an op draws from a state of its own."""
-    return op_type.startswith(_UNSEEDED) or op_type.endswith("CandidateSampler")
-
-
-def unseeded_ops(function: Any) -> set[str]:
-    """The ops, with their lines, that draw from a state which the step's key doesn't control."""
-    lines = {
-        op.type: users_line(op.traceback)
-        for op in function.graph.get_operations()
-        if is_unseeded(op.type)
-    }
-    return {name + lines.get(name, "") for name in op_types(function) if is_unseeded(name)}
+    return {node.op for node in nodes(function.graph)}
 
 
 def should_help(model: keras.Model, function: Any) -> bool:
     if not all(getattr(layer, "supports_jit", True) for layer in private.all_layers(model)):
         return False
     if not helps_update(model.trainable_weights):  # It would take longer to compile than it saves.
-        return False
-    if unseeded_ops(function):  # XLA would ignore TensorFlow's global seed.
         return False
     on_gpu = bool(tf.config.get_visible_devices("GPU"))
     # On CPUs, XLA's convolution gradients are several times slower than TensorFlow's own kernels.

@@ -13,7 +13,7 @@ from neurst_like.step.graphs import xla
 from neurst_like.step.graphs.traced import Traced
 from neurst_like.step.graphs.user_lines import users_line
 from neurst_like.step.planning.capture import Capture, stray, tensors_of
-from neurst_like.step.tracing import direct_reads, python_draws
+from neurst_like.step.tracing import direct_reads, python_draws, stateful_draws
 
 Code = Callable[[Sequence[tuple[keras.Variable, Any]], Any, tf.Tensor], tuple[Capture, Mapping]]
 """A step. It takes variables with their values, a batch and a key, and also gives its logs."""
@@ -56,6 +56,7 @@ class WholeBatch:
         values = list(map(parameters.spec, [*variables, *metrics]))
         self.traced = Traced(xla.trace(run, (values, arrays, KEY_SPEC)))
         self._refuse_foreign_variables()
+        stateful_draws.refuse_any(self.traced.function)
         for write in self.capture.writes:
             changes = [*((mark.variable, mark.value) for mark in write.state), *write.results]
             direct_reads.refuse_after(changes, self.traced.graph)

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from neurst_like.data.order import scramble
 from neurst_like.step.graphs.recompute import DRAW_KEY_SCOPE
+from neurst_like.step.tracing import candidates
 
 Samplers = dict[str, Callable[..., Any]]
 
@@ -58,8 +59,25 @@ def seeded_samplers(seed: Callable[[int | None], tf.Tensor]) -> Samplers:
     def of(options: dict[str, Any]) -> tf.Tensor:
         return seed(options.get("seed2") or None)
 
+    def candidate_sampler(distribution: Callable[..., Any]) -> Callable[..., Any]:
+        def sample(
+            true_classes: Any, num_true: int, num_sampled: int, unique: bool, *limit: int, **k: Any
+        ) -> candidates.Candidates:
+            classes = distribution(*limit, **k)
+            return candidates.sample(classes, true_classes, num_sampled, unique, of(k))
+
+        return sample
+
+    def bounding_box(image_size: Any, boxes: Any, min_object_covered: Any, **k: Any) -> Any:
+        return tf.raw_ops.StatelessSampleDistortedBoundingBox(
+            image_size=image_size,
+            bounding_boxes=boxes,
+            min_object_covered=min_object_covered,
+            seed=of(k),
+            **{name: value for name, value in k.items() if name not in ("seed", "seed2", "T")},
+        )
+
     return {
-        "get_seed": lambda op_seed: (0, 0 if op_seed is None else op_seed % 2**31 + 1),
         "random_standard_normal": lambda shape, dtype, **k: random.stateless_normal(
             shape, of(k), dtype=dtype
         ),
@@ -84,7 +102,16 @@ def seeded_samplers(seed: Callable[[int | None], tf.Tensor]) -> Samplers:
         "random_poisson_v2": lambda shape, rate, dtype, **k: random.stateless_poisson(
             _with_shape_of(shape, tf.convert_to_tensor(rate)), of(k), rate, dtype
         ),
+        "sample_distorted_bounding_box_v2": bounding_box,
+        "uniform_candidate_sampler": candidate_sampler(candidates.uniform),
+        "log_uniform_candidate_sampler": candidate_sampler(candidates.log_uniform),
+        "fixed_unigram_candidate_sampler": candidate_sampler(candidates.fixed_unigram),
     }
+
+
+def seed_pair(op_seed: int | None) -> tuple[int, int]:
+    """The `seed` and `seed2` of a stateful op. They hold the op's own seed, and no global one."""
+    return 0, 0 if op_seed is None else op_seed % 2**31 + 1
 
 
 def key_and_counter(seed: Any) -> tuple[tf.Tensor, tf.Tensor]:

@@ -16,7 +16,7 @@ from neurst_like.errors import ConfigError
 from neurst_like.private import patches
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.graphs.user_lines import users_line
-from neurst_like.step.tracing import control_flow, direct_reads, lookups, randomness
+from neurst_like.step.tracing import control_flow, direct_reads, lookups, randomness, stateful_draws
 
 _PRIVATE_SEEDS = itertools.count(1_900_000_001)
 
@@ -65,6 +65,9 @@ class KeyedScope(keras.StatelessScope):
         places = patches.STATEFUL_SAMPLERS | patches.STATELESS_SAMPLERS
         for name, sampler in samplers.items():
             self.intercept(places[name], lambda _, *a, f=sampler, **k: f(*a, **k))
+        self.intercept(patches.GET_SEED, lambda _, op_seed: randomness.seed_pair(op_seed))
+        seeded_call = functools.partial(stateful_draws.call_seeded, self._generator.next)
+        self.intercept(patches.CONCRETE_CALL, seeded_call)
         self.intercept(patches.GENERATOR_KEY, self._generators_key)
         self.intercept(patches.GENERATOR_BINOMIAL, self._generators_binomial)
         self.intercept(patches.COND, functools.partial(control_flow.cond, self))

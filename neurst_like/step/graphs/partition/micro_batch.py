@@ -134,11 +134,7 @@ class MicroBatch:
             return whole
         if whole.dtype.is_floating and whole.shape.is_fully_defined():
             return self.meet(self.share_of(whole), is_sum=True)
-        return self.from_first(whole)
-
-    def from_first(self, tensor: tf.Tensor) -> tf.Tensor:
-        """The first micro-batch's value of `tensor`."""
-        return self.meet(tensor[tf.newaxis], is_sum=False)[0]
+        return self.meet(whole[tf.newaxis], is_sum=False)[0]  # The first micro-batch's.
 
     def share_of(self, tensor: tf.Tensor) -> tf.Tensor:
         """`tensor` times the micro-batch's share of the examples."""

@@ -10,7 +10,6 @@ from neurst_like.data.subgraphs import needed_ops
 from neurst_like.step.graphs.partition import control_flow, lengths, shapes, special
 from neurst_like.step.graphs.partition.lengths import Length, as_array, tensor_of
 from neurst_like.step.graphs.partition.micro_batch import MicroBatch, with_dims
-from neurst_like.step.graphs.partition.origins import Follows
 from neurst_like.step.graphs.partition.rules import LINEAR, RULES, SUMS, Axes, Labels
 from neurst_like.step.graphs.partition.values import (
     Fold,
@@ -24,7 +23,6 @@ from neurst_like.step.graphs.partition.values import (
     fully_known,
 )
 from neurst_like.step.graphs.traced import PRODUCTS
-from neurst_like.step.graphs.xla import is_unseeded
 
 Hooks = Mapping[tf.Operation, Callable[[], None]]
 
@@ -244,11 +242,6 @@ class Partitioner:
         tensors = list(map(_shaped_like, made.outputs, op.outputs))
         if batch.is_whole:
             return [Value(tensor.dtype, None, whole=tensor) for tensor in tensors]
-        if is_unseeded(op.type) and made.graph is self._graph:  # All must use the same draw.
-            batch.origins.set(
-                tensors[0], batch.origins.of(made)._replace(follows=Follows.MICRO_BATCH)
-            )
-            tensors = list(map(batch.from_first, tensors))
         known = _lengths_of(inputs, axes) if axes else {}
         dims: list[Sequence[Length | None] | None] = [None] * len(tensors)
         if axes:
