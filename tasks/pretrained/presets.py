@@ -12,12 +12,12 @@ from neurst_like.cache import cache_root
 from neurst_like.errors import ConfigError, TrainingError, suggest
 from neurst_like.extras import require
 from neurst_like.readers.store import key_of
-from neurst_like.tasks.pretrained.huggingface import hub, llama
+from neurst_like.tasks.pretrained.huggingface import corrections, hub
 
 
 def keras_hub() -> Any:
     library = require("keras_hub", "pretrained")
-    llama.save_tying(library.models.LlamaBackbone)
+    corrections.save_tying(library.models.LlamaBackbone)
     return library
 
 
@@ -31,7 +31,7 @@ def from_preset(kind: Any, preset: str | os.PathLike[str], **options: Any) -> An
     name, kind = os.fspath(preset), _class_of(kind)
     if issubclass(kind, keras.Model) and "backbone" not in options:
         with loading(name, kind.__name__):
-            missed = llama.backbone_options(hub.config_in(hub.folder(name)))
+            missed = corrections.backbone_options(hub.config_in(hub.folder(name)))
         if not issubclass(kind, keras_hub().models.Task):
             options = missed | options
         elif missed:  # A task passes only these two on to its backbone.

@@ -88,6 +88,7 @@ def test_a_wrong_name_is_bad_input(hub, name, message):
         ({"model_type": "phi3"}, "no converter .* `'phi3'`"),
         ({"attention_bias": True}, "can't have attention_bias = True"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "can't have rope_type = 'yarn'"),
+        ({"model_type": "qwen2", "rope_scaling": {"type": "yarn"}}, "qwen2 can't have .*'yarn'"),
         ({"num_hidden_layers": 2}, "model.layers.1"),
     ],
 )

@@ -1,10 +1,12 @@
-"""The settings of a Llama model that KerasHub 0.32 passes over, when it loads or saves one."""
+"""The settings of a language model that KerasHub 0.32 passes over, when it loads or saves one."""
 
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 _ONLY_VALUES = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
+# KerasHub gives these families plain RoPE, whatever their configs say.
+_UNSCALED = ("mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "gemma")
 _ROPE_OPTIONS = {
     "rope_frequency_adjustment_factor": "factor",
     "rope_low_freq_factor": "low_freq_factor",
@@ -14,18 +16,21 @@ _ROPE_OPTIONS = {
 
 
 def backbone_options(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What the backbone needs to compute what transformers does. Nothing for another family."""
-    if config.get("model_type") != "llama":
+    """What the backbone needs to compute what transformers does. It raises if nothing would do."""
+    family, rope = config.get("model_type"), config.get("rope_parameters") or {}
+    # Before transformers 5, it was called rope_scaling, and its kind at first `type`.
+    rope = config.get("rope_scaling") or rope
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind != "default" and (family in _UNSCALED or (family == "llama" and kind != "llama3")):
+        raise ValueError(f"KerasHub's {family} can't have rope_type = {kind!r}.")
+    if family != "llama":
         return {}
     for key, value in _ONLY_VALUES.items():
         if config.get(key, value) != value:
             raise ValueError(f"KerasHub's Llama can't have {key} = {config[key]!r}.")
     options = {"layer_norm_epsilon": config.get("rms_norm_eps", 1e-6)}
-    rope = config.get("rope_parameters") or {}
-    if (kind := rope.get("rope_type", "default")) == "llama3":
+    if kind == "llama3":
         options |= {option: rope[key] for option, key in _ROPE_OPTIONS.items()}
-    elif kind != "default":
-        raise ValueError(f"KerasHub's Llama can't have rope_type = {kind!r}.")
     return options
 
 
