@@ -1,4 +1,4 @@
-"""`python -m trainer` is `python -m neurst_like train`, which is neurst_like/cli/train.py."""
+"""`python -m trainer` is `python -m neurst_like train`: neurst_like/cli/commands/train.py."""
 
 import sys
 

@@ -17,7 +17,8 @@ from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPSer
 from neurst_like.api.backend import Backend
 from neurst_like.api.engine import ENGINE_TIMEOUT_SECONDS
 from neurst_like.backends import devices, firewall
-from neurst_like.cluster import network, pmi
+from neurst_like.cluster import network
+from neurst_like.cluster.launchers import pmi
 from neurst_like.cluster.ports import wait_until_listening
 from neurst_like.cluster.topology import Topology, split_address
 from neurst_like.collectives.transport import Transport

@@ -2,8 +2,14 @@
 
 from collections.abc import Mapping
 
-from neurst_like.cluster import launchers
-from neurst_like.cluster.membership import SCHEDULER, SERVER, WORKER, Membership, Variables
+from neurst_like.cluster.launchers import detection
+from neurst_like.cluster.launchers.membership import (
+    SCHEDULER,
+    SERVER,
+    WORKER,
+    Membership,
+    Variables,
+)
 from neurst_like.cluster.topology import LOOPBACK
 
 _PORTS = 1 << 16
@@ -61,5 +67,5 @@ def dmlc(environment: Mapping[str, str]) -> Membership | None:
     )
 
 
-ALL = (horovodrun, dmlc, *launchers.READERS)
+ALL = (horovodrun, dmlc, *detection.READERS)
 """Every launcher, in order of precedence."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from neurst_like.api.engine import Engine
 from neurst_like.backends import builds, byteps_processes, driver, launchers
-from neurst_like.cluster.launchers import ByHand, detect
+from neurst_like.cluster.launchers.detection import ByHand, detect
 from neurst_like.cluster.topology import Topology
 from neurst_like.errors import ConfigError, suggest
 

@@ -42,7 +42,8 @@ def chosen(values: flags.FlagValues) -> bool:
 
 def run(name: str, values: flags.FlagValues, arguments: list[str]) -> int:
     # Not at the top: every command imports this module, and `--help` must be quick.
-    from neurst_like.cli import options, train
+    from neurst_like.cli import options
+    from neurst_like.cli.commands import train
     from neurst_like.launch.pools import commands
     from neurst_like.launch.pools.work import Request
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from absl import flags
 
 from neurst_like.cli import launchers
-from neurst_like.cluster import tf_config
+from neurst_like.cluster.launchers import tf_config
 from neurst_like.console import outliving_readers, show
 from neurst_like.errors import EXIT_BAD_INPUT, EXIT_FAILED, ConfigError, TrainingError, suggest
 from neurst_like.launch.job import ERROR_FILE
@@ -35,7 +35,7 @@ _HELP = ("-h", "--help", "--helpfull", "--helpshort")
 def main(argv: Sequence[str]) -> int:
     """Runs the command that `argv` begins with, and returns the exit status.
 
-    A command is the module of its name beside this one: `train` goes on at `run` in cli/train.py.
+    A command is the module of its name in cli/commands/: `train` goes on at `run` in train.py.
     Each has `define(flags)` and `run(flags, arguments) -> exit status`.
     """
     error_file = os.environ.pop(ERROR_FILE, None)  # A command that a script runs must not see it.
@@ -65,8 +65,8 @@ def _dispatch(argv: Sequence[str]) -> int:
         return 0
     if name not in COMMANDS:
         raise ConfigError(f"There is no command '{name}'.{suggest(name, COMMANDS)}\n{usage}")
-    # Only the command that was asked for is imported, such as cli/train.py, for a quick start.
-    command = importlib.import_module(f"neurst_like.cli.{name}")
+    # Only the command that was asked for is imported, for a quick start.
+    command = importlib.import_module(f"neurst_like.cli.commands.{name}")
     values = flags.FlagValues()
     command.define(values)
     if name in launchers.COMMANDS:

@@ -8,9 +8,10 @@ from typing import Any
 from absl import flags
 
 from neurst_like.backends import launchers, registry
-from neurst_like.cluster import network, sagemaker
-from neurst_like.cluster.launchers import ByHand, detect
-from neurst_like.cluster.membership import Membership
+from neurst_like.cluster import network
+from neurst_like.cluster.launchers import sagemaker
+from neurst_like.cluster.launchers.detection import ByHand, detect
+from neurst_like.cluster.launchers.membership import Membership
 from neurst_like.config import files
 from neurst_like.errors import ConfigError
 from neurst_like.launch.job import (

@@ -15,7 +15,7 @@ from neurst_like.compat import script
 from neurst_like.compat.keras_fit.backup import Backup
 from neurst_like.compat.keras_fit.model import GradAccumModel
 from neurst_like.errors import ConfigError
-from neurst_like.training.callbacks import as_list, writes_files
+from neurst_like.training.callbacks.runner import as_list, writes_files
 from neurst_like.training.parity import Recorder, Variant
 from neurst_like.training.trainer import Trainer
 

@@ -20,7 +20,7 @@ from neurst_like.compat import imports, stock_fit, tf_distribute
 from neurst_like.compat.horovod import drift, elastic
 from neurst_like.compat.keras2 import versions
 from neurst_like.errors import ConfigError, TrainingError, error_of
-from neurst_like.training import signals
+from neurst_like.training.recovery import signals
 
 _TAIL_CHARACTERS = 2000
 

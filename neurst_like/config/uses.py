@@ -29,9 +29,9 @@ from neurst_like.tasks.pretrained.causal_lm import CausalLMTask
 from neurst_like.tasks.pretrained.export import peft_adapter, whole_model
 from neurst_like.tasks.pretrained.huggingface import hub
 from neurst_like.training import settings, trained
-from neurst_like.training.predictions import predictions, with_places
+from neurst_like.training.scoring.predictions import predictions, with_places
+from neurst_like.training.scoring.validation import Validation
 from neurst_like.training.step_cache import CompiledStepCache
-from neurst_like.training.validation import Validation
 
 # Merely building these may write files, connect to a server, or need a secret.
 _TRAINING_ONLY = ("Trainer.callbacks = ()", "Trainer.trackers = ()")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from neurst_like.cluster.membership import Membership
+from neurst_like.cluster.launchers.membership import Membership
 from neurst_like.errors import ConfigError
 
 MAX_REPLICAS_A_HOST = 256

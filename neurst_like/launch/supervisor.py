@@ -9,7 +9,7 @@ from typing import Any
 
 from neurst_like.api.observer import Observer
 from neurst_like.backends import registry
-from neurst_like.cluster.membership import SERVER
+from neurst_like.cluster.launchers.membership import SERVER
 from neurst_like.errors import Crash, Interrupted, Stopped, TrainingError
 from neurst_like.launch import causes
 from neurst_like.launch.channel import Message, wait_for_any

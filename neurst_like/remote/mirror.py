@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from neurst_like.checkpoints import lock
-from neurst_like.cluster import sagemaker
+from neurst_like.cluster.launchers import sagemaker
 from neurst_like.errors import ConfigError, Stopped, TrainingError, require_positive
 from neurst_like.remote.background import BackgroundUploader
 from neurst_like.remote.copies import copy_outputs, fetched, published

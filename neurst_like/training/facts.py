@@ -14,7 +14,7 @@ from neurst_like.checkpoints.manager import RunFacts
 from neurst_like.checkpoints.migrations import data_key
 from neurst_like.step.keras_objective import KerasObjective
 from neurst_like.step.learner import Learner, own_methods
-from neurst_like.training.callbacks import by_name, writes_files
+from neurst_like.training.callbacks.runner import by_name, writes_files
 from neurst_like.training.computation import graph_facts
 from neurst_like.training.step_cache import CompiledStepCache
 

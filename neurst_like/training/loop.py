@@ -16,15 +16,14 @@ from neurst_like.checkpoints.format import Checkpoint
 from neurst_like.checkpoints.manager import CheckpointManager
 from neurst_like.checkpoints.state import require_equal_on_all_replicas
 from neurst_like.cluster import memory
-from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.feed import InputChunk
 from neurst_like.errors import NotFiniteError, Stopped
 from neurst_like.step.step import Outcome, Stop
 from neurst_like.step.transforms.patterns import base_of
-from neurst_like.training.callbacks import Callbacks, Logs
+from neurst_like.training.callbacks.retracing import Retracer
+from neurst_like.training.callbacks.runner import Callbacks, Logs
 from neurst_like.training.facts import metric_names
 from neurst_like.training.feed import Feed
-from neurst_like.training.model_edits import Edits, ModelEdits
 from neurst_like.training.progress.clock import Clock
 from neurst_like.training.progress.goodput import Goodput
 from neurst_like.training.progress.summaries import Summaries
@@ -32,6 +31,7 @@ from neurst_like.training.progress.timing import Speed
 from neurst_like.training.recovery.survivor import LoopState, Survivor
 from neurst_like.training.startup import announced
 from neurst_like.training.step_cache import CompiledStepCache
+from neurst_like.training.stopping import Stopping
 
 # Python gets control back this often, to show progress and to hear of a signal.
 _CALL_SECONDS = 0.2
@@ -91,21 +91,21 @@ class Loop:
         self._in_epoch = False
         self._validation: Logs | None = None  # Of the current weights, if they have had one.
         self._logs: Logs = {}  # Of the last epoch that ended.
-        self._edits = ModelEdits(self.step_cache.learner)
-        self._traced_edits: Edits = {}  # Those that the step was last traced with.
-        self._is_first_step = True
+        self._retracer = Retracer(self.step_cache, self.observer)
+        backend = self.step_cache.learner.backend
+        self._stopping = Stopping(backend, self.observer, self.callbacks, self.clock, self.speed)
 
     def begin(self, found: Checkpoint | None) -> None:
         """Starts the callbacks, and goes on from `found`, whose variables are loaded already."""
         self.step_cache.follow_layer_state()
         if found is None or self.checkpoints is None:
             self._begin_callbacks(resuming=False)
-            self._retrace()
+            self._retracer.retrace()
             return
         self.feed.restore(found.step, found.facts["position"])
         if epoch := found.facts.get("epoch"):  # Its last step may be taken, and its end to come.
             self.feed.epoch, self.feed.epoch_start = epoch
-        self._saved_step, self._is_first_step = found.step, False
+        self._saved_step = found.step
         # What these hooks do to the variables, such as decay the rate, is in the checkpoint.
         with self.checkpoints.variables.unchanged():
             self.checkpoints.set_configured_rates()  # A callback may note the rate that it finds.
@@ -115,7 +115,7 @@ class Loop:
                 self._begin_epoch()
         self.callbacks.restore(found.facts["callbacks"], found.arrays)
         self.callbacks.stop_training = found.facts["stopped_short_of"] == self.feed.goal
-        self._restore_edits(found.facts.get("edits"))
+        self._retracer.restore(found.facts.get("edits"))
         self.speed.earlier = found.facts["examples_per_second"]
         self.goodput.restore(found.facts.get("goodput"))
         self.clock.earlier_seconds = found.facts.get("elapsed_seconds", 0.0)
@@ -145,7 +145,7 @@ class Loop:
         self._wait_for_saves()
         if stop is Stop.SIGNAL:
             peers = self.step_cache.learner.backend.peers
-            raise self.stopped(peers.broadcast_object(self._is_out_of_time()))
+            raise self.stopped(peers.broadcast_object(self._stopping.is_out_of_time))
         # After the last checkpoint: a run that is later extended must not have seen this.
         if self._in_epoch and self.feed.batch:
             self._end_epoch()
@@ -190,7 +190,7 @@ class Loop:
         self.callbacks.require_savable()
 
     def _train(self) -> Stop | None:
-        feed, stop = self.feed, self._agreed_stop()
+        feed, stop = self.feed, self._stopping.agreed()
         while stop is None and not feed.finished:
             if not self._in_epoch:
                 self._begin_epoch()
@@ -202,7 +202,7 @@ class Loop:
             else:
                 with self._survivor.holding():
                     self._end_epoch()
-                    stop = self._agreed_stop()
+                    stop = self._stopping.agreed()
                 if self.cadence.checkpoint_each_epoch or self._is_save_due():
                     self._save()
         return None if feed.finished else stop
@@ -213,7 +213,7 @@ class Loop:
         unknown = dict.fromkeys(self.step_cache.learner.logged_names(), math.nan)
         logs = unknown | self.summaries.epoch_values() | {"loss": math.nan}
         is_shown = self.callbacks.after_failed_step(self.feed.batch - 1, logs)
-        if not is_shown or self._agreed_stop() is not Stop.CALLBACK:
+        if not is_shown or self._stopping.agreed() is not Stop.CALLBACK:
             return False
         self.observer.warn(str(error))
         self._end_epoch(logs)
@@ -236,16 +236,15 @@ class Loop:
     def _take_steps(self, chunk: InputChunk, input_seconds: float) -> Stop | None:
         """Makes one call of the compiled step, which takes as many steps as it may."""
         self._survivor.compare_if_due(self.feed.step)
-        feed, request = self.feed, self._stop_request()
+        feed, request = self.feed, self._stopping.request()
         if request is None:
             self.callbacks.before_steps(feed.batch)
         elif self.step_cache.learner.backend.topology.processes == 1:
             return request  # Otherwise the step tells the other ranks, and is not applied.
-        if self._needs_retrace():
-            self.step_cache.mark_stale()
-        self._is_first_step, started = False, time.perf_counter()
+        self._retracer.before_step()
+        started = time.perf_counter()
         outcome = self._call_step(chunk, self._pause_request() if request is None else request)
-        if outcome.stop is Stop.CALLBACK and self._retrace():
+        if outcome.stop is Stop.CALLBACK and self._retracer.retrace():
             started = time.perf_counter()
             outcome = self._call_step(chunk, request)
         if outcome.stop is Stop.SAVE:
@@ -278,29 +277,6 @@ class Loop:
                 chunk.blocks, begin, begin + steps, chunk.first, request, self._all_pause_here()
             )
 
-    def _needs_retrace(self) -> bool:
-        # Keras traces at the first batch, so what callbacks have set by then needs no request.
-        is_edited = self._is_first_step and self._edits.so_far() != self._traced_edits
-        return is_edited or self.step_cache.is_stale
-
-    def _retrace(self) -> bool:
-        """A collective: traces the step again if a callback has asked for that on any rank."""
-        if retraced := self.step_cache.retrace_if_stale(self.observer):
-            self._traced_edits = self._edits.so_far()
-        return retraced
-
-    def _restore_edits(self, saved: Mapping[str, Any] | None) -> None:
-        """A collective: traces the step with the edits that it had, and then makes later ones."""
-        if saved:
-            self._edits.apply(saved["traced"])
-            if saved["traced"]:
-                self.step_cache.mark_stale()
-        self._retrace()
-        if saved:
-            self._edits.apply(saved["all"])
-            if saved["stale"]:
-                self.step_cache.mark_stale()
-
     def _all_pause_here(self) -> bool:
         """Whether all ranks are between calls here. At other steps, some may be inside one."""
         is_start = not (self.speed.steps and self.feed.batch)
@@ -328,31 +304,14 @@ class Loop:
         is_agreed = self._save_from is not None and self.feed.step >= self._save_from
         return is_agreed or self._due(self.cadence.checkpoint_steps)
 
-    def _is_out_of_time(self) -> bool:
-        # Each start takes a step, so that starting again and again always comes to an end.
-        return bool(self.speed.steps) and self.clock.is_past_deadline
-
     def _due(self, period: int | None) -> bool:
         return period is not None and self.feed.step % period == 0
-
-    def _stop_request(self) -> Stop | None:
-        """Why this rank wants to stop, if it does."""
-        if self.observer.stop_requested or self._is_out_of_time():
-            return Stop.SIGNAL
-        return Stop.CALLBACK if self.callbacks.stop_training else None
 
     def _pause_request(self) -> Stop | None:
         """Why this rank wants all to pause, if it does: tracing and saving are collectives."""
         if self.step_cache.is_stale:
             return Stop.CALLBACK
         return Stop.SAVE if self._save_from is None and self.clock.is_save_due else None
-
-    def _agreed_stop(self) -> Stop | None:
-        """A collective, between epochs: why any rank wants to stop."""
-        mine = (self._stop_request() is Stop.SIGNAL, self.callbacks.stop_training)
-        everyone = self.step_cache.learner.backend.peers.all_gather_object(mine, CollectiveKind.FIT)
-        signalled, self.callbacks.stop_training = map(any, zip(*everyone, strict=True))
-        return Stop.SIGNAL if signalled else Stop.CALLBACK if self.callbacks.stop_training else None
 
     def _begin_epoch(self) -> None:
         self._in_epoch = True
@@ -384,11 +343,7 @@ class Loop:
             **self.notes,
             "callbacks": callbacks,
             "position": feed.state(),
-            "edits": {
-                "traced": self._traced_edits,
-                "all": self._edits.so_far(),
-                "stale": self._needs_retrace(),
-            },
+            "edits": self._retracer.state(),
             "in_epoch": self._in_epoch,
             "stopped_short_of": self.feed.goal if self.callbacks.stop_training else None,
             **self._pace(),

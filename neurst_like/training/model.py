@@ -13,10 +13,10 @@ from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.reading.epochs import Epochs
 from neurst_like.errors import ConfigError
 from neurst_like.step.options import StepOptions
-from neurst_like.training.callbacks import Callbacks, Logs
-from neurst_like.training.evaluation import Evaluation
+from neurst_like.training.callbacks.runner import Callbacks, Logs
 from neurst_like.training.frozen_base import share_all_but_base
 from neurst_like.training.progress.script import ScriptObserver
+from neurst_like.training.scoring.evaluation import Evaluation
 from neurst_like.training.step_cache import CompiledStepCache
 
 

@@ -16,7 +16,8 @@ from neurst_like import private
 from neurst_like.api.backend import Backend
 from neurst_like.api.observer import Observer
 from neurst_like.step.options import StepOptions
-from neurst_like.training import callbacks, settings
+from neurst_like.training import settings
+from neurst_like.training.callbacks import runner
 from neurst_like.training.model import WrappedModel
 from neurst_like.training.trainer import Trainer
 
@@ -92,7 +93,7 @@ class Variant:
 
 def silenced(trainer: Trainer) -> Trainer:
     """Drops the settings that write files or report to trackers, which a trial must not do."""
-    kept = [c for c in callbacks.check(trainer.callbacks) if not callbacks.writes_files(c)]
+    kept = [c for c in runner.check(trainer.callbacks) if not runner.writes_files(c)]
     return dataclasses.replace(trainer, callbacks=kept, trackers=(), trace_steps=None)
 
 

@@ -28,7 +28,7 @@ from neurst_like.step.reducers.compression import Compression
 from neurst_like.step.tables.layers import sharded_embeddings
 from neurst_like.step.transforms.lora import LoRA
 from neurst_like.step.transforms.pruning import Pruning
-from neurst_like.training import callbacks
+from neurst_like.training.callbacks import runner
 from neurst_like.training.monitors import KeepBest
 from neurst_like.training.step_cache import compiled_learner
 
@@ -123,7 +123,7 @@ def checked_task(settings: Settings) -> Task:
             "checkpoint_minutes can't go with LocalSteps: a save ends a round, so the clock would "
             "change the result. Use checkpoint_steps."
         )
-    callbacks.check(s.callbacks)
+    runner.check(s.callbacks)
     if not isinstance(s.task, Task):
         raise ConfigError(
             f"Trainer.task must be a Task, not {s.task!r}. "

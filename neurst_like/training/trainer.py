@@ -32,23 +32,23 @@ from neurst_like.step.step import Stop
 from neurst_like.step.tables import storage
 from neurst_like.step.transforms.patterns import base_of
 from neurst_like.training import settings
-from neurst_like.training.callbacks import Callbacks, as_list
+from neurst_like.training.callbacks.runner import Callbacks, as_list
 from neurst_like.training.facts import callback_facts, loss_facts, run_facts
 from neurst_like.training.feed import TaskFeed
 from neurst_like.training.frozen_base import keep_stored_factors, warm_start_base
-from neurst_like.training.journal import Journal
 from neurst_like.training.loop import Cadence, Loop
 from neurst_like.training.model import WrappedModel
 from neurst_like.training.monitors import require_logged
 from neurst_like.training.progress import timing
 from neurst_like.training.progress.clock import Clock
 from neurst_like.training.progress.goodput import Goodput
+from neurst_like.training.progress.journal import Journal
 from neurst_like.training.progress.summaries import Summaries
 from neurst_like.training.progress.tracing import Trace
-from neurst_like.training.signals import stopping_on_signals
+from neurst_like.training.recovery.signals import stopping_on_signals
+from neurst_like.training.scoring.validation import Validation
 from neurst_like.training.startup import announced
 from neurst_like.training.step_cache import CompiledStepCache
-from neurst_like.training.validation import Validation
 
 _HOW_TO_SAVE = "Give train() a model_dir, and it will save before it stops."
 _HOW_TO_RESUME = "Start again with the same --model_dir to go on."

@@ -9,7 +9,7 @@ import tensorflow as tf
 from neurst_like import ConfigError, Topology
 from neurst_like.api.backend import Alone
 from neurst_like.backends import devices, driver, horovod, multi_worker
-from neurst_like.cli import doctor
+from neurst_like.cli.commands import doctor
 from neurst_like.compat.horovod import start
 
 

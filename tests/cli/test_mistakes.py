@@ -141,7 +141,9 @@ def test_a_macro_may_have_the_name_of_a_parameter():
 
 def numeric_flags():
     for name in COMMANDS:
-        importlib.import_module(f"neurst_like.cli.{name}").define(values := flags.FlagValues())
+        importlib.import_module(f"neurst_like.cli.commands.{name}").define(
+            values := flags.FlagValues()
+        )
         kinds = {flag: values[flag].flag_type() for flag in values}
         yield from ((name, flag) for flag, kind in kinds.items() if kind in ("int", "float"))
 

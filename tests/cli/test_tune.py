@@ -2,7 +2,7 @@
 
 import pytest
 
-from neurst_like.cli import tune
+from neurst_like.cli.commands import tune
 from support.commands import SMALL
 
 SAVED = {"shard_optimizer": 300, "sparse_updates": 100, "shard_embeddings": 400}

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from neurst_like.backends.launchers import ALL
-from neurst_like.cluster import sagemaker, slurm
-from neurst_like.cluster.launchers import ByHand, detect
-from neurst_like.cluster.tf_config import exit_status
+from neurst_like.cluster.launchers import sagemaker, slurm
+from neurst_like.cluster.launchers.detection import ByHand, detect
+from neurst_like.cluster.launchers.tf_config import exit_status
 from neurst_like.errors import ConfigError
 from neurst_like.launch.job import Job
 from neurst_like.launch.local import placement, plan

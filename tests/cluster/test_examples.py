@@ -4,7 +4,8 @@ import pytest
 import yaml
 from absl import flags
 
-from neurst_like.cli import options, train
+from neurst_like.cli import options
+from neurst_like.cli.commands import train
 from support.commands import ROOT
 
 NAMES = sorted(path.stem for path in (ROOT / "examples/cluster").glob("*.yaml"))

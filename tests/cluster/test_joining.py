@@ -9,9 +9,9 @@ from cluster.sites import saved_steps, trainer
 from cluster.test_detection import HYDRA, OPEN_MPI, SAGEMAKER, SRUN, tf_config
 
 from neurst_like.backends.launchers import ALL
-from neurst_like.cli import doctor
-from neurst_like.cluster import sagemaker
-from neurst_like.cluster.launchers import ByHand, detect
+from neurst_like.cli.commands import doctor
+from neurst_like.cluster.launchers import sagemaker
+from neurst_like.cluster.launchers.detection import ByHand, detect
 from neurst_like.cluster.topology import split_address
 from support.commands import SMALL, result
 

@@ -85,7 +85,7 @@ def test_asking_open_mpi_for_rank_0s_host_does_not_spoil_mpi_init(site):
     hosts = site("launcher", "a", "b")
     code = """if True:
         import ctypes, os
-        from neurst_like.cluster import pmi
+        from neurst_like.cluster.launchers import pmi
         first, mpi = pmi.first_host(), ctypes.CDLL("libmpi.so.40", ctypes.RTLD_GLOBAL)
         os.write(1, f"found {first} {mpi.MPI_Init(None, None)} {mpi.MPI_Finalize()}\\n".encode())
     """

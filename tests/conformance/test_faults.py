@@ -12,7 +12,7 @@ from neurst_like.step.graphs.partition import markers
 from neurst_like.step.graphs.partition.micro_batch import MicroBatch
 from neurst_like.step.tracing import row_hints
 from neurst_like.step.tracing.batch_norm import Groups
-from neurst_like.training.evaluation import Evaluation
+from neurst_like.training.scoring.evaluation import Evaluation
 
 
 def draws_follow_the_micro_batch():

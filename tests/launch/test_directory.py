@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
-from neurst_like.cluster.membership import SCHEDULER, Membership
+from neurst_like.cluster.launchers.membership import SCHEDULER, Membership
 from neurst_like.cluster.ports import reserved_addresses
 from neurst_like.errors import ConfigError
 from neurst_like.launch.hosts.directory import Directory

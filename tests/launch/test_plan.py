@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from neurst_like.cluster.membership import Membership
+from neurst_like.cluster.launchers.membership import Membership
 from neurst_like.launch.job import Job
 from neurst_like.launch.local import plan
 

@@ -9,7 +9,7 @@ from remote.runs import arrays_of, eventually, files_of, save, store_of
 from neurst_like.checkpoints import lock
 from neurst_like.checkpoints.format import Checkpoint
 from neurst_like.checkpoints.store import Store
-from neurst_like.cluster import sagemaker
+from neurst_like.cluster.launchers import sagemaker
 from neurst_like.errors import ConfigError, Stopped, TrainingError
 from neurst_like.remote import background
 from neurst_like.remote.folder import RemoteFolder

@@ -5,7 +5,7 @@ import re
 import pytest
 from absl import flags
 
-from neurst_like.cli import report
+from neurst_like.cli.commands import report
 from neurst_like.errors import ConfigError
 from neurst_like.reports.page import write_report
 from support.s3 import s3, s3_server  # noqa: F401

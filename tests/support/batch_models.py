@@ -14,7 +14,7 @@ from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.reading.epochs import Epochs
 from neurst_like.data.reading.rounds import Rounds
 from neurst_like.step.options import StepOptions
-from neurst_like.training.evaluation import Evaluation
+from neurst_like.training.scoring.evaluation import Evaluation
 from neurst_like.training.step_cache import CompiledStepCache, compiled_learner
 from support.problems import integers, random
 

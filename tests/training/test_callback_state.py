@@ -19,7 +19,7 @@ import safetensors.numpy
 import tensorflow as tf
 
 from neurst_like import ConfigError
-from neurst_like.training.callback_state import CallbackState
+from neurst_like.training.callbacks.state import CallbackState
 from support.state_cases import X, plain, trainer
 
 Pair = collections.namedtuple("Pair", "step loss")

@@ -22,15 +22,15 @@ from neurst_like.errors import ConfigError, require_positive
 from neurst_like.step.keras_objective import KerasObjective
 from neurst_like.step.learner import Learner, own_methods
 from neurst_like.step.options import StepOptions
-from neurst_like.training.callbacks import Callbacks, Logs, as_list
-from neurst_like.training.evaluation import Evaluation
+from neurst_like.training.callbacks.runner import Callbacks, Logs, as_list
 from neurst_like.training.facts import callback_facts, loss_facts
 from neurst_like.training.frozen_base import keep_stored_factors, share_all_but_base
 from neurst_like.training.loop import Cadence, Loop
 from neurst_like.training.model import WrappedModel
 from neurst_like.training.progress.script import ScriptObserver
 from neurst_like.training.progress.summaries import Summaries
-from neurst_like.training.signals import stopping_on_signals
+from neurst_like.training.recovery.signals import stopping_on_signals
+from neurst_like.training.scoring.evaluation import Evaluation
 from neurst_like.training.step_cache import CompiledStepCache, compiled_learner
 
 _HOW_TO_RUN = ("jit_compile", "run_eagerly", "steps_per_execution")

@@ -12,8 +12,9 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-from neurst_like.cluster import network, pmi, secret
-from neurst_like.cluster.membership import SCHEDULER
+from neurst_like.cluster import network, secret
+from neurst_like.cluster.launchers import pmi
+from neurst_like.cluster.launchers.membership import SCHEDULER
 from neurst_like.cluster.topology import split_address
 from neurst_like.launch.channel import Channel, Message, wait_for_any
 from neurst_like.launch.hosts import joining

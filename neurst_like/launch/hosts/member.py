@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from neurst_like.api.observer import Observer
-from neurst_like.cluster.membership import WORKER
+from neurst_like.cluster.launchers.membership import WORKER
 from neurst_like.errors import (
     EXIT_FAILED,
     Crash,

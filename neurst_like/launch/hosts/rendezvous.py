@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from neurst_like.api.observer import Observer
 from neurst_like.cluster import network
-from neurst_like.cluster.membership import WORKER
+from neurst_like.cluster.launchers.membership import WORKER
 from neurst_like.cluster.topology import LOOPBACK
 from neurst_like.errors import TrainingError
 from neurst_like.launch.channel import POLL_SECONDS, Channel, Message, wait_for_any

@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from neurst_like.cluster import pmi
+from neurst_like.cluster.launchers import pmi
 from neurst_like.errors import Crash
 from neurst_like.launch.channel import POLL_SECONDS
 from neurst_like.launch.local.process import (

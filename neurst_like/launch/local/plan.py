@@ -11,7 +11,7 @@ from pathlib import Path
 from neurst_like.api.engine import Service
 from neurst_like.backends import registry
 from neurst_like.cluster import network
-from neurst_like.cluster.membership import SERVER, WORKER
+from neurst_like.cluster.launchers.membership import SERVER, WORKER
 from neurst_like.cluster.ports import reserved_addresses
 from neurst_like.cluster.topology import LOOPBACK, Topology, split_address
 from neurst_like.launch.job import Job

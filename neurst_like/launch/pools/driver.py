@@ -10,7 +10,7 @@ from pathlib import Path
 
 from neurst_like.api.observer import Observer
 from neurst_like.checkpoints.store import Store
-from neurst_like.cluster.membership import Membership
+from neurst_like.cluster.launchers.membership import Membership
 from neurst_like.errors import Interrupted, TrainingError
 from neurst_like.launch.job import Job
 from neurst_like.launch.pools.attempt import Attempt

@@ -7,7 +7,7 @@ import numpy as np
 
 from neurst_like import private
 from neurst_like.api.observer import Observer
-from neurst_like.training.callbacks import Logs
+from neurst_like.training.callbacks.runner import Logs
 from neurst_like.training.step_cache import CompiledStepCache
 
 

@@ -1,1 +1,1 @@
-"""Saves the last finished step from a replica that outlives another."""
+"""Saves a run's last finished step: on a signal, or from a replica that outlives another."""

@@ -12,7 +12,7 @@ import numpy as np
 from neurst_like.checkpoints.manager import CheckpointManager
 from neurst_like.checkpoints.store import Store
 from neurst_like.errors import TrainingError
-from neurst_like.training.callbacks import Callbacks, writes_files
+from neurst_like.training.callbacks.runner import Callbacks, writes_files
 from neurst_like.training.recovery import rescue
 from neurst_like.training.recovery.comparison import Comparison
 from neurst_like.training.recovery.rescue import Rescue

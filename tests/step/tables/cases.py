@@ -23,10 +23,10 @@ from neurst_like.data.datasets import as_data
 from neurst_like.run_folder.outputs import weights_sha256
 from neurst_like.step.sharding import shards
 from neurst_like.training import settings, trained
-from neurst_like.training.predictions import joined, predictions
 from neurst_like.training.progress.timing import Speed
+from neurst_like.training.scoring.predictions import joined, predictions
+from neurst_like.training.scoring.validation import Validation
 from neurst_like.training.step_cache import CompiledStepCache
-from neurst_like.training.validation import Validation
 from support import table_models
 
 X, Y = table_models.data(24)

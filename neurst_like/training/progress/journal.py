@@ -4,7 +4,7 @@ from typing import Any
 
 from neurst_like.checkpoints.format import Checkpoint
 from neurst_like.run_folder.outputs import Outputs
-from neurst_like.training.callbacks import Logs
+from neurst_like.training.callbacks.runner import Logs
 
 
 class Journal:

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Mapping
 
-from neurst_like.cluster.membership import Membership, Variables
+from neurst_like.cluster.launchers.membership import Membership, Variables
 from neurst_like.cluster.topology import LOOPBACK
 
 # The ids from here up are those of a batch script, of salloc's shell and of an ssh login. Slurm

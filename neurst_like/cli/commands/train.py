@@ -14,7 +14,7 @@ from absl import flags
 
 from neurst_like.checkpoints import lock, store
 from neurst_like.cli import options
-from neurst_like.cluster import sagemaker, slurm
+from neurst_like.cluster.launchers import sagemaker, slurm
 from neurst_like.config import trust
 from neurst_like.config.files import Config
 from neurst_like.console import Console

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from neurst_like.cluster.membership import Membership, Variables
+from neurst_like.cluster.launchers.membership import Membership, Variables
 from neurst_like.cluster.topology import split_address
 from neurst_like.errors import ConfigError
 

@@ -8,7 +8,7 @@ from absl import flags
 
 from neurst_like.backends import driver, launchers, registry
 from neurst_like.cli import options
-from neurst_like.cluster.launchers import described
+from neurst_like.cluster.launchers.detection import described
 from neurst_like.errors import EXIT_FAILED, ConfigError, TrainingError
 from neurst_like.launch.local import placement
 from neurst_like.launch.local.fork_server import shared_fork_server

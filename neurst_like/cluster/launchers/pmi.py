@@ -83,7 +83,13 @@ def _ask_pmix(*request: str, text: str = "") -> str:
     # With PMIx's shared-memory store, a rank's second client finds nothing and MPI_Init aborts.
     # This stays set for the workers, and every rank must have it.
     os.environ["PMIX_MCA_gds"] = "hash"  # noqa: SIM112
-    command = [sys.executable, "-m", "neurst_like.cluster.pmix_client", _pmix_library(), *request]
+    command = [
+        sys.executable,
+        "-m",
+        "neurst_like.cluster.launchers.pmix_client",
+        _pmix_library(),
+        *request,
+    ]
     try:
         asked = subprocess.run(
             command, input=text, capture_output=True, text=True, timeout=_ANSWER_SECONDS

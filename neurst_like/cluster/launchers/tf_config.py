@@ -5,7 +5,7 @@ import re
 import signal
 from collections.abc import Mapping
 
-from neurst_like.cluster.membership import Membership
+from neurst_like.cluster.launchers.membership import Membership
 from neurst_like.cluster.topology import split_address
 from neurst_like.errors import EXIT_STOPPED, ConfigError
 

@@ -11,7 +11,7 @@ from neurst_like.api.backend import Backend
 from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.errors import ConfigError
 from neurst_like.step.sharding.optimizer import sharding_of
-from neurst_like.training.callback_state import CallbackState
+from neurst_like.training.callbacks.state import CallbackState
 from neurst_like.training.monitors import StopAtTarget, require_logged
 
 Logs = dict[str, Any]

@@ -8,9 +8,9 @@ from neurst_like.api.source import Source
 from neurst_like.api.task import Task
 from neurst_like.data.batches import first_examples
 from neurst_like.data.datasets import as_data, in_batches
-from neurst_like.training.callbacks import Callbacks, Logs
-from neurst_like.training.evaluation import Evaluation
-from neurst_like.training.predictions import joined, predictions
+from neurst_like.training.callbacks.runner import Callbacks, Logs
+from neurst_like.training.scoring.evaluation import Evaluation
+from neurst_like.training.scoring.predictions import joined, predictions
 from neurst_like.training.step_cache import CompiledStepCache
 
 

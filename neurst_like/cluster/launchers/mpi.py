@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Mapping
 
-from neurst_like.cluster import sagemaker
-from neurst_like.cluster.membership import Membership, Variables
+from neurst_like.cluster.launchers import sagemaker
+from neurst_like.cluster.launchers.membership import Membership, Variables
 from neurst_like.cluster.topology import LOOPBACK
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from neurst_like.cluster.membership import Membership, Variables
+from neurst_like.cluster.launchers.membership import Membership, Variables
 
 _INDEX = ("VC_TASK_INDEX", "VK_TASK_INDEX")
 _FIRST_TASKS = ("VC_CHIEF_HOSTS", "VC_MASTER_HOSTS")

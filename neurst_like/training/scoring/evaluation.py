@@ -17,7 +17,7 @@ from neurst_like.data.reading.epochs import Epochs
 from neurst_like.data.reading.rounds import Dealt, Rounds
 from neurst_like.errors import ConfigError
 from neurst_like.step.evaluator import Scores
-from neurst_like.training.callbacks import Callbacks, Logs
+from neurst_like.training.callbacks.runner import Callbacks, Logs
 from neurst_like.training.step_cache import CompiledStepCache
 
 

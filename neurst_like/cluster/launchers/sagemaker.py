@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from neurst_like.cluster.membership import Membership, Variables
+from neurst_like.cluster.launchers.membership import Membership, Variables
 from neurst_like.errors import ConfigError
 
 CHECKPOINTS = Path("/opt/ml/checkpoints")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from neurst_like.api.observer import Observer
-from neurst_like.cluster import slurm
+from neurst_like.cluster.launchers import slurm
 from neurst_like.console import show
 from neurst_like.errors import Stopped
 

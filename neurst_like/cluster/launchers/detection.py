@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from neurst_like.cluster import kubernetes, mpi, sagemaker, slurm, tf_config, volcano
-from neurst_like.cluster.membership import Membership
+from neurst_like.cluster.launchers import kubernetes, mpi, sagemaker, slurm, tf_config, volcano
+from neurst_like.cluster.launchers.membership import Membership
 from neurst_like.cluster.topology import split_address
 from neurst_like.errors import ConfigError
 

@@ -1,0 +1,1 @@
+"""What each scheduler and launcher tells the processes that it starts."""

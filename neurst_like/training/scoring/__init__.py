@@ -1,0 +1,1 @@
+"""Scores a model, and runs its predictions, with the batches shared among the replicas."""
