@@ -193,7 +193,7 @@ class Peers:
         call = functools.partial(call_roll, self._transport)
         roll = self._transport.traced("eager roll call", call, _ENTRY, tf.TensorSpec([None], BYTE))
         while True:
-            rows, payloads = (tensor.numpy() for tensor in roll(mine, payload))
+            rows, payloads = (t.numpy() for t in private.call_flat(roll, [mine, payload]))
             asks = rows[:, 0] == _LOOKUP
             if not (self.answer_lookup and asks.any()):
                 break

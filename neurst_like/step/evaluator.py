@@ -56,11 +56,16 @@ class UnroundedSum:
         self._integers[places] += digits << (exponents + _FRACTION_BITS - 53).astype(object)
 
     def dump(self) -> list[Any]:
-        return [[hex(value) for value in self._integers], self._not_finite.tolist()]
+        """Without each integer's low zero bits, which are most of them."""
+        zeros = [max((value & -value).bit_length() - 1, 0) for value in self._integers]
+        digits = [hex(value >> count) for value, count in zip(self._integers, zeros, strict=True)]
+        return [" ".join(digits), np.array(zeros, np.int16), self._not_finite]
 
     def merge(self, dumped: list[Any]) -> None:
-        self._integers += np.array([int(value, 16) for value in dumped[0]], object)
-        self._add_not_finite(np.array(dumped[1]))
+        digits, zeros, not_finite = dumped
+        values = np.array([int(value, 16) for value in digits.split()], object)
+        self._integers += values << zeros.astype(object)
+        self._add_not_finite(not_finite)
 
     def value(self) -> np.ndarray:
         return (self._integers / (1 << _FRACTION_BITS)).astype(np.float64) + self._not_finite

@@ -11,7 +11,9 @@ from neurst_like.checkpoints import layer_state, migrations
 from neurst_like.checkpoints.identity import require_same_on_all_ranks
 from neurst_like.checkpoints.state import sha256_of, share
 from neurst_like.checkpoints.store import Store
+from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.run_folder.weights import Shapes, WarmStart, factor_shapes
+from neurst_like.step.sharding import shards
 from neurst_like.step.tables import storage
 from neurst_like.step.transforms.patterns import base_of
 
@@ -61,6 +63,10 @@ def share_all_but_base(
     if base and backend.topology.processes > 1:
         require_same_on_all_ranks(backend, {"frozen base": sha256_of(base)})
     left_out = set(map(id, base))
-    share([variable for variable in variables if id(variable) not in left_out], backend)
+    variables = [v for v in variables if id(v) not in left_out and not shards.of(v)]
+    if backend.topology.processes > 1:  # They are as a rule equal, and a hash is quicker to send.
+        hashes = backend.peers.all_gather_object(sha256_of(variables), CollectiveKind.BROADCAST)
+        if len(set(hashes)) > 1:
+            share(variables, backend)
     layer_state.refresh(model)
     layer_state.share(model, backend)

@@ -54,16 +54,17 @@ class KerasFeed(Feed):
         self._rows: dict[int, int] = {}  # Of each step of the latest chunk, in this process.
 
     def restart_on(self, data: Epochs) -> bool:
-        """In a job of one process, takes another lone batch of the same shapes, if `data` is that.
+        """A collective: takes another lone batch of the same shapes, if `data` is that everywhere.
 
         That is quicker than making a feed, which takes as long as a small model's step.
         """
         old, new = self._data.reader, data.reader
-        are_alike = isinstance(old, BatchReader) and old.is_like(new)
-        if self._backend.topology.processes > 1 or not are_alike:
+        mine = isinstance(old, BatchReader) and old.is_like(new), _steps_taken(self._learner)
+        everyone = self._backend.peers.all_gather_object(mine, CollectiveKind.FIT)
+        if not all(are_alike for are_alike, _ in everyone):
             return False
         self._data = data
-        self.step = self.epoch_start = _steps_taken(self._learner)
+        self.step = self.epoch_start = everyone[0][1]
         return True
 
     @property

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -230,7 +231,8 @@ class GradAccumModel(WrappedModel):
             step_cache.follow_layer_state()
             step_cache.retrace_if_stale(observer)
         summaries = Summaries(step_cache, observer)
-        for chunk in feed.rest_of_epoch(1):
+        # Looking for a second batch would take another collective.
+        for chunk in itertools.islice(feed.rest_of_epoch(1), 1):
             step = step_cache.step(chunk.spec, chunk.cutting, observer)
             step.run(chunk.blocks, 0, 1, chunk.first)
             step.settle()

@@ -103,6 +103,16 @@ def resumed():
         return fitted(*data, callbacks=[backup])
 
 
+def on_batches():
+    """Ranks start from different weights. At the end, all but rank 0 get others again."""
+    with backend.scope():
+        own = neurst_like.GradAccumModel(problems.classifier(rank))
+        problems.compile_classifier(own, jit_compile=False)
+    found = problems.on_batches(own)
+    own.set_weights([array + rank for array in own.get_weights()])
+    return found, own.test_on_batch(FEATURES, CLASSES)
+
+
 def split_by_hand():
     with contextlib.suppress(neurst_like.TrainingError):
         return model.fit(FEATURES[rank::processes], CLASSES[rank::processes], **QUIET) and "trained"
@@ -136,7 +146,7 @@ def stock_fit():
     return own.get_weights()
 
 
-cases = [arrays, dataset, py_dataset, shards, unseeded, other_arrays, stopped, resumed]
+cases = [arrays, dataset, py_dataset, shards, unseeded, other_arrays, stopped, resumed, on_batches]
 record_script(
     backend, [*cases, split_by_hand, tagger, compiled_already, stock_fit, library_example]
 )

@@ -25,6 +25,17 @@ def compile_classifier(model, **options):
     return model
 
 
+def on_batches(model):
+    """Trains on two batches of one shape and one of another, and scores after each."""
+    return [
+        [
+            model.train_on_batch(FEATURES[rows], CLASSES[rows]),
+            model.test_on_batch(FEATURES, CLASSES),
+        ]
+        for rows in np.s_[:8, 8:16, 16:]
+    ]
+
+
 def tagger():
     """Dict inputs and two outputs, one of them masked."""
     keras.utils.set_random_seed(0)

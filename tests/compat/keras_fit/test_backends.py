@@ -5,6 +5,7 @@ import functools
 import keras
 import numpy as np
 import pytest
+from compat.keras_fit import problems
 from compat.keras_fit.problems import assert_close, stock_classifier, stock_tagger
 
 from neurst_like.data.order import scramble
@@ -60,6 +61,11 @@ def test_ranks_whose_pipelines_differ_take_rank_0s_batches_and_say_so(backend, c
     found, warnings = zip(*job(backend)[case], strict=True)
     assert_all_match(found, stock_classifier())
     assert set(warnings) == {int(backend in MULTI_PROCESS)}
+
+
+def test_lone_batches_are_trained_on_and_scored_from_rank_0s_weights(backend):
+    expected = problems.on_batches(problems.compile_classifier(problems.classifier()))
+    assert_all_match(job(backend)["on_batches"], (expected, expected[-1][-1]))
 
 
 def test_arrays_that_differ_by_rank_are_refused(backend):
