@@ -67,9 +67,9 @@ STATELESS_SAMPLERS = {
         *("stateless_random_normal_v2", "stateless_truncated_normal_v2"),
         *("stateless_random_uniform_v2", "stateless_random_uniform_int_v2"),
         *("stateless_random_uniform_full_int_v2", "stateless_multinomial"),
-        "stateless_random_get_key_counter",
     )
 }
+GET_KEY_AND_COUNTER = Patch(*tensorflow_function("stateless_random_get_key_counter"))
 
 # While a model's own step runs. Its variables are tensors then, which a tape would not watch, and
 # its gradients and updates must be noted.

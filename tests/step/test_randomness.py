@@ -9,8 +9,20 @@ import tensorflow as tf
 from keras import layers
 
 from neurst_like.data.order import step_keys
+from neurst_like.step.graphs import xla
 from neurst_like.step.tracing.scope import KeyedScope
-from support.batch_models import IMAGES, SERIES, Attends, Case, Does, Notices, dense, flat, pooled
+from support.batch_models import (
+    IMAGES,
+    SERIES,
+    Attends,
+    Case,
+    Does,
+    Notices,
+    dense,
+    flat,
+    pooled,
+    with_fixed_seeds,
+)
 from support.in_memory import InMemory
 from support.problems import assert_close
 
@@ -145,6 +157,41 @@ def test_tensorflows_own_draws_follow_the_key(draw):
     np.testing.assert_array_equal(first, drawn(draw))
     assert not np.array_equal(first, second)
     assert not np.array_equal(first, drawn(draw, step=1))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: keras.random.normal([9], seed=42),
+        lambda: keras.random.randint([9], 0, 99, seed=42),
+        lambda: keras.random.categorical(tf.zeros([3, 50]), 3, seed=42),
+        lambda: keras.random.shuffle(tf.range(9), seed=42),
+        lambda: tf.random.stateless_truncated_normal([9], [1, 2], alg="philox"),
+    ],
+)
+def test_a_fixed_seed_gives_tensorflows_own_values(draw):
+    np.testing.assert_array_equal(drawn(draw), draw())
+
+
+def test_a_generators_draws_are_ours_in_branches_and_loops_too():
+    generator = keras.random.SeedGenerator(1)
+
+    @tf.function(autograph=False)
+    def draws(key):
+        def draw(*_):
+            return [keras.random.normal([2], seed=generator) + tf.random.normal([2])]
+
+        with KeyedScope([], key):
+            start = tf.cond(key[0] > 0, draw, draw)
+            return tf.while_loop(lambda _: True, draw, start, maximum_iterations=2)
+
+    kinds = xla.op_types(draws.get_concrete_function(tf.TensorSpec([2], tf.int64)))
+    assert not [kind for kind in kinds if "Random" in kind]
+
+
+def test_xla_is_not_chosen_for_a_fixed_seed_whose_values_it_would_change():
+    case = Case(lambda: [layers.Dense(20_000), *dense(Does(with_fixed_seeds))])
+    assert_close(case.by_us(jit_compile="auto")[0], case.by_keras()[0])
 
 
 def samplers(x):

@@ -50,7 +50,7 @@ def assert_same(found, expected):
 
 
 QUICK = {
-    "replicas": ("convolutions", "batch norm of images"),
+    "replicas": ("convolutions", "batch norm of images", "fixed seeds"),
     "accumulated": ("lstm", "contrastive", "queue"),
 }
 

@@ -165,6 +165,13 @@ def joined_and_parted(x):
     return first * second + both[2 * tf.shape(x)[0] :]
 
 
+def with_fixed_seeds(x):
+    features = (
+        x @ keras.random.normal((4, 4), seed=42) @ keras.initializers.Orthogonal(seed=3)((4, 4))
+    )
+    return features + tf.random.stateless_uniform(tf.shape(x), [1, 2])
+
+
 def mixes_tokens(x):
     return tf.reshape(tf.roll(tf.reshape(x, [-1, 2]), 1, 0), tf.shape(x))
 
@@ -322,6 +329,7 @@ APART = {
     "branch": doing(
         lambda x: tf.cond(tf.random.uniform(()) < 2, lambda: tf.tanh(x) * x, lambda: x)
     ),
+    "fixed seeds": doing(with_fixed_seeds),
     "joined batches": doing(joined_and_parted),
     "along an axis": doing(lambda x: ops.take_along_axis(x, ops.argsort(x, 1), 1) * x),
     "texts of a fixed length": Case(lambda: vectorised(output_sequence_length=4), TEXTS),

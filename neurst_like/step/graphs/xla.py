@@ -21,6 +21,8 @@ Function = Callable[..., Any]
 
 _LEAST_VALUES = 50_000
 _MOST_WEIGHTS = 64
+# Draws with a seed of the model's own. XLA would give them other values than evaluation does.
+_FIXED_DRAWS = ("StatelessRandomGetKeyCounter", "StatelessMultinomial")
 
 
 def compiled(function: Function, use_xla: bool, signature: Any = None) -> Function:
@@ -87,9 +89,12 @@ def should_help(model: keras.Model, function: Any) -> bool:
         return False
     if not helps_update(model.trainable_weights):  # It would take longer to compile than it saves.
         return False
+    kinds = op_types(function)
+    if not kinds.isdisjoint(_FIXED_DRAWS):
+        return False
     on_gpu = bool(tf.config.get_visible_devices("GPU"))
     # On CPUs, XLA's convolution gradients are several times slower than TensorFlow's own kernels.
-    return on_gpu or not any(name.startswith(CONVOLUTIONS) for name in op_types(function))
+    return on_gpu or not any(name.startswith(CONVOLUTIONS) for name in kinds)
 
 
 def helps_update(trained: Sequence[keras.Variable]) -> bool:

@@ -37,7 +37,6 @@ def keyed_samplers() -> Samplers:
         return low + tf.cast(_long_bits(shape, _one_word(key, counter)) % span, low.dtype)
 
     return {
-        "stateless_random_get_key_counter": lambda seed, **_: key_and_counter(seed),
         "stateless_random_uniform_v2": sampler(_uniform),
         "stateless_random_normal_v2": sampler(functools.partial(_normal, 0.0)),
         "stateless_truncated_normal_v2": sampler(functools.partial(_normal, _BELOW_TWO_DEVIATIONS)),

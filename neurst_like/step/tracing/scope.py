@@ -17,6 +17,7 @@ from neurst_like.private import patches
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.graphs.user_lines import users_line
 from neurst_like.step.tracing import control_flow, direct_reads, lookups, randomness, stateful_draws
+from neurst_like.step.tracing.seeds import StepSeeds
 
 _PRIVATE_SEEDS = itertools.count(1_900_000_001)
 
@@ -52,6 +53,7 @@ class KeyedScope(keras.StatelessScope):
         self.assigned: control_flow.Assigned = {}
         self._key = key
         self._generator = unseeded_ops_generator()
+        self._seeds = StepSeeds()
         self._first_seeds: dict[Hashable, tf.Tensor] = {}
         self._draws: collections.Counter[int] = collections.Counter()
         self._graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
@@ -61,12 +63,15 @@ class KeyedScope(keras.StatelessScope):
         self._inner: control_flow.Assigned | None = None
 
     def __enter__(self) -> Self:
-        samplers = randomness.seeded_samplers(self._seed_for) | randomness.keyed_samplers()
-        places = patches.STATEFUL_SAMPLERS | patches.STATELESS_SAMPLERS
-        for name, sampler in samplers.items():
-            self.intercept(places[name], lambda _, *a, f=sampler, **k: f(*a, **k))
+        seeds = self._seeds
+        for name, ours in randomness.seeded_samplers(self._seed_for).items():
+            self.intercept(patches.STATEFUL_SAMPLERS[name], lambda _, *a, f=ours, **k: f(*a, **k))
+        for name, ours in randomness.keyed_samplers().items():
+            self.intercept(patches.STATELESS_SAMPLERS[name], functools.partial(seeds.draw, ours))
+        to_key = functools.partial(seeds.draw, seeds.key_and_counter)
+        self.intercept(patches.GET_KEY_AND_COUNTER, to_key)
         self.intercept(patches.GET_SEED, lambda _, op_seed: randomness.seed_pair(op_seed))
-        seeded_call = functools.partial(stateful_draws.call_seeded, self._generator.next)
+        seeded_call = functools.partial(stateful_draws.call_seeded, seeds, self._generator.next)
         self.intercept(patches.CONCRETE_CALL, seeded_call)
         self.intercept(patches.GENERATOR_KEY, self._generators_key)
         self.intercept(patches.GENERATOR_BINOMIAL, self._generators_binomial)
@@ -137,12 +142,12 @@ class KeyedScope(keras.StatelessScope):
         if self.is_table(variable):
             raise lookups.used_whole(variable.path + users_line())
         value = super().get_current_value(variable)
-        if value is None and private.is_seed_state(variable):
-            return tf.cast(
-                self._first_seed(_given_seed(private.storage(variable)) or id(variable)),
-                variable.dtype,
-            )
-        return value
+        if not private.is_seed_state(variable):
+            return value
+        if value is None:
+            first = self._first_seed(_given_seed(private.storage(variable)) or id(variable))
+            value = tf.cast(first, variable.dtype)
+        return self._seeds.note(value)
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
         variable, value = update
@@ -215,7 +220,7 @@ class KeyedScope(keras.StatelessScope):
             # In the scope's own graph: first use may be in a branch, and the next use outside it.
             with self._graph.as_default() if self._graph else contextlib.nullcontext():
                 salt = tf.constant([bits >> 34, bits & 0x3FFFFFFF], tf.int64)
-                self._first_seeds[given] = tf.bitwise.bitwise_xor(self._key, salt)
+                self._first_seeds[given] = self._seeds.note(tf.bitwise.bitwise_xor(self._key, salt))
         return self._first_seeds[given]
 
     def _seed_for(self, op_seed: int | None) -> tf.Tensor:
@@ -233,7 +238,7 @@ class KeyedScope(keras.StatelessScope):
         return self._first_seed(("generator", given, self._draws[id(generator)]))
 
     def _generators_key(self, _: Any, generator: tf.random.Generator, shape: Any) -> Any:
-        return randomness.key_and_counter(self._generators_seed(generator))
+        return self._seeds.key_and_counter(self._generators_seed(generator))
 
     def _generators_binomial(
         self,

@@ -17,6 +17,7 @@ from neurst_like.errors import ConfigError
 from neurst_like.step.graphs import xla
 from neurst_like.step.graphs.user_lines import users_line
 from neurst_like.step.tracing import randomness
+from neurst_like.step.tracing.seeds import StepSeeds
 
 _DRAWS = re.compile(
     r"Random(Uniform(Int)?|StandardNormal|Shuffle|Gamma|Poisson(V2)?|Crop)|Multinomial"
@@ -26,6 +27,7 @@ _DRAWS = re.compile(
 
 
 def call_seeded(
+    seeds: StepSeeds,
     next_seed: Callable[[], tf.Tensor],
     call: Callable[..., Any],
     function: Any,
@@ -37,10 +39,13 @@ def call_seeded(
         return call(function, arguments, captured_inputs)
     seed, numbers = next_seed(), itertools.count(1)
 
+    def op_seed(_: int | None) -> tf.Tensor:
+        """The first half varies, since a generator counts its own draws in the second."""
+        return seeds.note(tf.add(seed, [next(numbers), 0]))
+
     def copy() -> list[tf.Tensor]:
         private.note_variables_used(function)
-        # The first half of the seed varies, since a generator counts its own draws in the second.
-        samplers = randomness.seeded_samplers(lambda _: tf.add(seed, [next(numbers), 0]))
+        samplers = randomness.seeded_samplers(op_seed)
         return _copied(function.graph, [*arguments, *captured_inputs], samplers)
 
     seeded = tf.function(copy, autograph=False).get_concrete_function()
