@@ -31,3 +31,8 @@ def users_line(frames: Sequence[Any] | None = None) -> str:
         if not name.startswith(_LIBRARIES):
             return f" at {name}:{line}"
     return ""
+
+
+def line_of_op(graph: tf.Graph, kind: str) -> str:
+    """`users_line` for the first op of that type, unless it lies within a branch or a call."""
+    return next((users_line(op.traceback) for op in graph.get_operations() if op.type == kind), "")

@@ -11,14 +11,12 @@ from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.core.phase import KEY_SPEC
 from neurst_like.step.graphs import xla
 from neurst_like.step.graphs.traced import Traced
-from neurst_like.step.graphs.user_lines import users_line
-from neurst_like.step.planning.capture import Capture, stray, tensors_of
+from neurst_like.step.planning import outside_state
+from neurst_like.step.planning.capture import Capture, tensors_of
 from neurst_like.step.tracing import direct_reads, python_draws, stateful_draws
 
 Code = Callable[[Sequence[tuple[keras.Variable, Any]], Any, tf.Tensor], tuple[Capture, Mapping]]
 """A step. It takes variables with their values, a batch and a key, and also gives its logs."""
-
-_ASSIGNS = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter")
 
 
 class WholeBatch:
@@ -55,7 +53,7 @@ class WholeBatch:
         arrays = [tf.TensorSpec([rows, *leaf.shape[1:]], leaf.dtype) for leaf in spec.leaves]
         values = list(map(parameters.spec, [*variables, *metrics]))
         self.traced = Traced(xla.trace(run, (values, arrays, KEY_SPEC)))
-        self._refuse_foreign_variables()
+        outside_state.refuse_changes(self.traced.function, parameters.model)
         stateful_draws.refuse_any(self.traced.function)
         for write in self.capture.writes:
             changes = [*((mark.variable, mark.value) for mark in write.state), *write.results]
@@ -82,9 +80,3 @@ class WholeBatch:
         inputs = {tensor.name for tensor in self.traced.graph.inputs}
         leaves = self.traced.leaves([log], inputs | finals)
         return bool(leaves) and all(tensor.name in finals for tensor in leaves)
-
-    def _refuse_foreign_variables(self) -> None:
-        if any(name.startswith(_ASSIGNS) for name in xla.op_types(self.traced.function)):
-            ops = self.traced.graph.get_operations()
-            found = [op for op in ops if op.type.startswith(_ASSIGNS)]
-            raise stray(None, users_line(found[0].traceback) if found else "")

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -20,6 +21,8 @@ from neurst_like.step.tracing import control_flow, direct_reads, lookups, random
 from neurst_like.step.tracing.seeds import StepSeeds
 
 _PRIVATE_SEEDS = itertools.count(1_900_000_001)
+# What Python says when code takes a weight's value for a `tf.Variable`. In a step it is a tensor.
+_UPDATE_IN_PLACE = re.compile(r"Tensor' object has no attribute '(assign|scatter_|_lazy_read)")
 
 
 class KeyedScope(keras.StatelessScope):
@@ -85,6 +88,12 @@ class KeyedScope(keras.StatelessScope):
         super().__exit__(*error)
         if isinstance(error[1], ConfigError):
             raise lookups.first_cause(error[1]) from None
+        if isinstance(error[1], AttributeError) and _UPDATE_IN_PLACE.search(str(error[1])):
+            raise ConfigError(
+                "The step changes a part of a weight in place, which can't be followed. Assign the "
+                "whole weight, as in `weight.assign(keras.ops.scatter_update(weight, ids, rows))`, "
+                "or with keras.ops.slice_update."
+            ) from error[1]
 
     def intercept(self, patch: patches.Patch, handler: Callable[..., Any]) -> None:
         """Sends this thread's calls of a function to `handler(function, *arguments)`."""

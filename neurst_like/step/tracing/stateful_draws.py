@@ -15,7 +15,7 @@ import tensorflow as tf
 from neurst_like import private
 from neurst_like.errors import ConfigError
 from neurst_like.step.graphs import xla
-from neurst_like.step.graphs.user_lines import users_line
+from neurst_like.step.graphs.user_lines import line_of_op
 from neurst_like.step.tracing import randomness
 from neurst_like.step.tracing.seeds import StepSeeds
 
@@ -55,8 +55,7 @@ def call_seeded(
 def refuse_any(function: Any) -> None:
     """Raises if the traced step still draws from a state that its key doesn't control."""
     for kind in _kinds_in(function):
-        ops = [op for op in function.graph.get_operations() if op.type == kind]
-        line = users_line(ops[0].traceback) if ops else ""
+        line = line_of_op(function.graph, kind)
         raise ConfigError(
             f"The step draws random numbers by {kind}{line}, which no seed of ours reaches, so its "
             "result would change with the replica count and on a resume. Draw them by keras.random "
