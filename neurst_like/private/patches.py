@@ -106,7 +106,7 @@ VARIABLE_INITIALIZE = Patch(backend.Variable, "_initialize")
 FITS_IN_MEMORY = Patch(saving_lib, "is_memory_sufficient")
 
 # From the first use of `sparse_updates` on: tables are read, saved and loaded by rows.
-EMBEDDING_CALL = Patch(keras.layers.Embedding, "call")
+EMBEDDING_CALL = Patch(keras.layers.Embedding, "call")  # Also to check ids under XLA.
 EMBEDDING_SAVE = Patch(keras.layers.Embedding, "save_own_variables")
 EMBEDDING_LOAD = Patch(keras.layers.Embedding, "load_own_variables")
 

@@ -1,6 +1,7 @@
 """After a loss or a gradient that is not finite: finds the examples and the layer at fault."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ Replay = Callable[[Batch, tf.Tensor], list[Any]]
 """Eagerly, changing nothing: a batch's losses and gradients, given its key."""
 
 _MOST_EXAMPLES = 9
+# What TensorFlow's own kernels say of an id or a label, for which XLA's give NaN.
+_OUT_OF_RANGE = re.compile(r"(-?\d+) (?:is not in|which is outside the valid range of) \[0, (\d+)")
 
 
 def explain(
@@ -50,8 +53,9 @@ def explain(
                 def fails(part: Batch, key: tf.Tensor = key) -> bool:
                     try:
                         return not _is_finite(replay(part, key))
-                    except (ValueError, tf.errors.InvalidArgumentError):
-                        return False  # The step is written for one size of batch.
+                    except (ValueError, tf.errors.InvalidArgumentError) as error:
+                        # Any other means that the step is written for one size of batch.
+                        return bool(_OUT_OF_RANGE.search(str(error)))
 
                 if not is_weights and len(rows) < _MOST_EXAMPLES and fails(batch):
                     causes = causes or [_first_layer(functools.partial(replay, batch, key), batch)]
@@ -103,8 +107,13 @@ def _first_layer(run: Callable[[], Any], batch: Batch) -> str:
 
         return call
 
-    with patches.LAYER_CALL.during(watching):
-        first = run()[0]
+    try:
+        with patches.LAYER_CALL.during(watching):
+            first = run()[0]
+    except tf.errors.InvalidArgumentError as error:
+        if not (found := _OUT_OF_RANGE.search(str(error))):
+            raise
+        return f"An id or a label is {found[1]}, and must be from 0 to {int(found[2]) - 1}."
     data = "" if _is_finite(batch) else "The data itself holds a NaN or an infinity. "
     if forward:
         return f"{data}The first layer whose output is not finite is {forward[0]}."

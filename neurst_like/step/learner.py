@@ -129,7 +129,7 @@ class Learner:
         self._class_weights = None if class_weight is None else ClassWeights(class_weight)
         self._parameters = _parameters(model, backend, options)
         self._trained: Sequence[keras.Variable] = ()
-        if options.exact and tf.config.get_visible_devices("GPU"):
+        if options.exact and xla.on_gpu():
             # Before anything is traced or compiled, since that is when kernels are chosen.
             tf.config.experimental.enable_op_determinism()
 

@@ -90,11 +90,27 @@ def should_help(model: keras.Model, function: Any) -> bool:
     if not helps_update(model.trainable_weights):  # It would take longer to compile than it saves.
         return False
     kinds = op_types(function)
-    if not kinds.isdisjoint(_FIXED_DRAWS):
+    if not kinds.isdisjoint(_FIXED_DRAWS) or _checks_values(function.graph):
         return False
-    on_gpu = bool(tf.config.get_visible_devices("GPU"))
     # On CPUs, XLA's convolution gradients are several times slower than TensorFlow's own kernels.
-    return on_gpu or not any(name.startswith(CONVOLUTIONS) for name in kinds)
+    return on_gpu() or not any(name.startswith(CONVOLUTIONS) for name in kinds)
+
+
+def on_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def _checks_values(graph: tf.Graph) -> bool:
+    """Whether it asserts anything of more than shapes. XLA drops all assertions."""
+    ops, checked = graph.get_operations(), set()
+    for op in ops:  # An assertion in a graph is as a rule within a branch of its own.
+        if op.type in ("Assert", "CheckNumerics") or "AssertGuard" in op.name:
+            checked.update(tensor.op for tensor in op.inputs[:1])
+    for op in reversed(ops):
+        if op in checked and op.type not in ("Shape", "ShapeN", "Size", "Rank"):
+            checked.update(tensor.op for tensor in op.inputs)
+    inputs = [op.outputs[0] for op in checked if op.type == "Placeholder"]
+    return any(each.shape.rank != 0 or each.dtype != tf.int32 for each in inputs)  # Not a count.
 
 
 def helps_update(trained: Sequence[keras.Variable]) -> bool:
@@ -108,7 +124,7 @@ def helps_update_alone(trained: Sequence[keras.Variable]) -> bool:
     On a CPU the update is a small part of a deep network's step, and each weight adds to the time
     and the memory of compiling: EfficientNetB0's take seconds and a gigabyte.
     """
-    return len(trained) <= _MOST_WEIGHTS or bool(tf.config.get_visible_devices("GPU"))
+    return len(trained) <= _MOST_WEIGHTS or on_gpu()
 
 
 def try_compiled(function: Function, arguments: Sequence[Any], required: bool) -> bool:

@@ -18,8 +18,9 @@ from neurst_like.private import patches
 from neurst_like.step.core.layout import Segment
 from neurst_like.step.core.merge import Merge
 from neurst_like.step.core.parameters import Parameters
+from neurst_like.step.graphs import xla
 from neurst_like.step.graphs.user_lines import users_line
-from neurst_like.step.tracing import batch_norm, row_hints
+from neurst_like.step.tracing import batch_norm, embedding_ids, row_hints
 from neurst_like.step.tracing.scope import KeyedScope
 
 
@@ -88,6 +89,9 @@ class Capture(KeyedScope):
         self.writes: list[Write] = []
         self.score: Score | None = None
         self._groups, self._frozen = groups, frozen
+        # Tables check their own ids, and on a GPU Keras checks none.
+        is_large = xla.helps_update(parameters.model.trainable_weights)
+        self._checks_ids = is_large and not (parameters.options.sparse_updates or xla.on_gpu())
         self._metric_ids = set(map(id, metrics))
         self._variables = {id(variable): variable for variable, _ in mapping}
         self._stored = dict(self.state_mapping)
@@ -100,6 +104,8 @@ class Capture(KeyedScope):
         self.intercept(patches.CTC_LOSS, row_hints.ctc_loss)
         for patch in patches.CUDNN_CALLS:
             self.intercept(patch, row_hints.recurrent_kernel)
+        if self._checks_ids:
+            self.intercept(patches.EMBEDDING_CALL, embedding_ids.nan_if_out_of_range)
         return super().__enter__()
 
     def mark_gradient(
