@@ -230,13 +230,16 @@ class GradAccumModel(WrappedModel):
             self._share_weights()
             step_cache.follow_layer_state()
             step_cache.retrace_if_stale(observer)
+        of_fit = step_cache.current.totals.array  # A callback may call this within an epoch.
         summaries = Summaries(step_cache, observer)
         # Looking for a second batch would take another collective.
         for chunk in itertools.islice(feed.rest_of_epoch(1), 1):
             step = step_cache.step(chunk.spec, chunk.cutting, observer)
             step.run(chunk.blocks, 0, 1, chunk.first)
             step.settle()
-        return self._as_returned(summaries.epoch_values(), return_dict)
+        logs, step = summaries.epoch_values(), step_cache.current
+        step.totals = step.totals.like(of_fit)
+        return self._as_returned(logs, return_dict)
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
         with self._lending_optimizer():

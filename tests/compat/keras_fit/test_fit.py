@@ -123,6 +123,16 @@ def test_batches_of_changing_kinds_are_trained_on_and_scored_as_by_keras():
     assert_close(ours.get_weights(), plain.get_weights())
 
 
+def test_a_callbacks_own_steps_stay_out_of_the_next_epochs_logs():
+    def losses(model):
+        x, y = random(8, 1), random(8, 1, seed=1)
+        replay = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.train_on_batch(y, x))
+        model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=False)
+        return model.fit(x, y, 4, 2, verbose=0, callbacks=[replay], shuffle=False).history["loss"]
+
+    assert_close(losses(GradAccumModel(scalar())), losses(scalar()))
+
+
 def test_a_callback_can_stop_an_evaluation():
     class Stop(keras.callbacks.Callback):
         def on_test_batch_end(self, batch, logs=None):
