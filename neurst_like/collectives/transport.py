@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 import tensorflow as tf
 
+from neurst_like import private
 from neurst_like.cluster.topology import Topology
 
 BYTE = tf.int8
@@ -52,6 +53,7 @@ class Transport:
         self._functions: dict[Hashable, Callable[..., tf.Tensor]] = {}
         with tf.device("CPU:0"):
             self._counter = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self._read_counter = private.safe_from_any_thread(self._counter.numpy)  # For the heartbeat.
 
     def sum(self, vector: tf.Tensor) -> tf.Tensor:
         """The sum of a vector of static length.
@@ -135,7 +137,7 @@ class Transport:
 
     def count(self) -> int:
         """Counts entries to and exits from the engine: odd while this process waits in it."""
-        return int(self._counter.numpy())
+        return int(self._read_counter())
 
     def in_order(
         self, key: Hashable, call: Callable[..., tf.Tensor], *tensors: tf.Tensor, static: bool

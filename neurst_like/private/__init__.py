@@ -12,6 +12,7 @@ from neurst_like.private.graphs import *
 from neurst_like.private.keras2 import *
 from neurst_like.private.lora import *
 from neurst_like.private.models import *
+from neurst_like.private.op_libraries import *
 from neurst_like.private.optimizers import *
 from neurst_like.private.sharding import *
 from neurst_like.private.strategies import *
