@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.distribute import distribute_lib, distribute_utils
 from tensorflow.python.eager import context, record
 from tensorflow.python.ops import control_flow_util
 
@@ -116,3 +116,8 @@ def adjust_batch_moments(adjust: Callable[..., tuple[tf.Tensor, tf.Tensor]]) -> 
     layer_type = keras.layers.BatchNormalization
     own = layer_type._moments
     layer_type._moments = lambda *arguments: adjust(*arguments, *own(*arguments))
+
+
+def with_all_copies(variable: tf.Variable) -> tf.Variable:
+    """The mirrored variable of which `variable` is one replica's copy, or else itself."""
+    return distribute_utils.value_container(variable)

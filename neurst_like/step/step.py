@@ -88,7 +88,7 @@ class Step:
         self.hooks = [*hooks, *reducers]
         self.spec = spec
         self.uses_xla = uses_xla
-        self.fixed_size = plan.fixed_size
+        self.fixed_size, self.other_variables = plan.fixed_size, plan.other_variables
         self.totals = plan.totals.empty()
         self.skipped = 0
         self.delays: collections.deque[float] = collections.deque(maxlen=_TIMED_STEPS)

@@ -186,7 +186,8 @@ class Loop:
             self.callbacks.begin(resuming, None)
             return
         variables = self.checkpoints.variables
-        self.callbacks.begin(resuming, [*variables.model.weights, *variables.named.values()])
+        saved = [*variables.model.weights, *variables.named.values()]
+        self.callbacks.begin(resuming, saved, self.step_cache.current.other_variables)
         self.callbacks.require_savable()
 
     def _train(self) -> Stop | None:

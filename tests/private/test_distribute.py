@@ -114,3 +114,11 @@ def test_adjust_batch_moments(monkeypatch):
     private.adjust_batch_moments(lambda layer, inputs, mask, mean, variance: (mean + 1, variance))
     layer(tf.constant([[1.0], [3.0]]), training=True)
     assert layer.moving_mean.numpy().tolist() == [3.0]
+
+
+def test_with_all_copies(strategy):
+    with strategy.scope():
+        mirrored = tf.Variable(1.0)
+    plain = tf.Variable(1.0)
+    assert private.with_all_copies(mirrored.values[0]) is mirrored
+    assert private.with_all_copies(plain) is plain

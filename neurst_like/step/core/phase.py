@@ -133,6 +133,7 @@ class StepPlan(NamedTuple):
         back_off: After a gradient that is not finite, lowers a loss scale if that can help.
         fixed_size: The examples that every batch must have, if the model's code needs that.
         notices: What the user should know of its cost.
+        other_variables: Those that it reads, and that are neither the model's nor an optimizer's.
     """
 
     phases: Sequence[Phase]
@@ -141,6 +142,7 @@ class StepPlan(NamedTuple):
     back_off: Callable[[], bool] = lambda: False
     fixed_size: int | None = None
     notices: Sequence[str] = ()
+    other_variables: Sequence[tf.Variable] = ()
 
     def check_sizes(self, sizes: Iterable[int]) -> None:
         if self.fixed_size and (others := set(sizes) - {self.fixed_size}):

@@ -34,6 +34,7 @@ from neurst_like.step.planning.phases import PhaseMaker, Scaling
 from neurst_like.step.planning.whole_batch import WholeBatch
 from neurst_like.step.sharding import capacity
 from neurst_like.step.sharding.optimizer import sharding_of
+from neurst_like.step.tracing import direct_reads
 from neurst_like.step.tracing.batch_norm import Groups
 from neurst_like.step.tracing.scope import unseeded_ops_generator
 
@@ -233,7 +234,10 @@ class FrontEnd(abc.ABC):
         else:
             plan = StepPlan([passes.scoring()], totals)
         is_fixed = rows is not None and (not is_whole or spec.leaves[0].shape[0] is None)
+        slots = [v for each in self.optimizers.values() for v in private.optimizer_state(each)]
+        known = [*whole.variables, *slots]
         return plan._replace(
+            other_variables=direct_reads.other_variables(whole.traced.graph, known),
             fixed_size=rows if is_fixed else None,
             notices=notices.of(flow, passes, not keeps) if training else (),
         )

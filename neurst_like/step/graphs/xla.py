@@ -102,7 +102,7 @@ def on_gpu() -> bool:
 
 def _checks_values(graph: tf.Graph) -> bool:
     """Whether it asserts anything of more than shapes. XLA drops all assertions."""
-    ops, checked = graph.get_operations(), set()
+    ops, checked = graph.get_operations(), set[tf.Operation]()
     for op in ops:  # An assertion in a graph is as a rule within a branch of its own.
         if op.type in ("Assert", "CheckNumerics") or "AssertGuard" in op.name:
             checked.update(tensor.op for tensor in op.inputs[:1])

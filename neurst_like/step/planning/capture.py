@@ -91,7 +91,7 @@ class Capture(KeyedScope):
         self._groups, self._frozen = groups, frozen
         # Tables check their own ids, and on a GPU Keras checks none.
         is_large = xla.helps_update(parameters.model.trainable_weights)
-        self._checks_ids = is_large and not (parameters.options.sparse_updates or xla.on_gpu())
+        self._checks_ids = is_large and not (parameters.tables or xla.on_gpu())
         self._metric_ids = set(map(id, metrics))
         self._variables = {id(variable): variable for variable, _ in mapping}
         self._stored = dict(self.state_mapping)

@@ -4,7 +4,7 @@ The step holds each weight as a tensor, but such a function reads the TensorFlow
 So its share of the gradient goes to that variable, and it never sees a value set in the step.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import keras
 import tensorflow as tf
@@ -17,6 +17,14 @@ def copies(weight: keras.Variable) -> list[tf.Variable]:
     """The plain TensorFlow variables behind `weight`. A mirrored one has one for each device."""
     storage = private.storage(weight)
     return list(getattr(storage, "values", [storage])) if isinstance(storage, tf.Variable) else []
+
+
+def other_variables(graph: tf.Graph, known: Iterable[keras.Variable]) -> list[tf.Variable]:
+    """Those that `graph` reads beside the `known`, such as the annealed weight of a loss's term."""
+    left_out = {id(copy) for variable in known for copy in copies(variable)}
+    found = [private.with_all_copies(v) for v in graph.variables if id(v) not in left_out]
+    # Reading one that each replica keeps for itself would be a collective.
+    return [v for v in found if v.synchronization != tf.VariableSynchronization.ON_READ]
 
 
 def reads_in(graph: tf.Graph | None) -> Callable[[tf.Variable], bool]:

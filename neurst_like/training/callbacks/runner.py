@@ -57,6 +57,15 @@ def _has_batch_hooks(callbacks: Sequence[keras.callbacks.Callback], mode: str) -
     )
 
 
+class _OtherVariables(keras.callbacks.Callback):
+    """Holds variables as a callback would, for `CallbackState`. It is never called."""
+
+    def __init__(self, variables: Sequence[Any]) -> None:
+        super().__init__()
+        for index, variable in enumerate(variables):
+            setattr(self, f"variable_{index}", variable)
+
+
 class Callbacks:
     """This rank's callbacks. Those that write files, and the progress bar, are the chief's alone.
 
@@ -148,13 +157,21 @@ class Callbacks:
             if names is not None and isinstance(callback, _MONITORS):
                 require_logged(type(callback).__name__, callback.monitor, names)
 
-    def begin(self, resuming: bool, saved: Iterable[keras.Variable] | None) -> None:
-        """Calls `on_train_begin`. `saved` are the variables in checkpoints, if any are written."""
+    def begin(
+        self, resuming: bool, saved: Iterable[keras.Variable] | None, others: Sequence[Any] = ()
+    ) -> None:
+        """Calls `on_train_begin`.
+
+        Args:
+            saved: The variables in checkpoints, if any are written.
+            others: Further ones that the step reads. They are saved if a callback changes them.
+        """
         for callback in self._named.values():
             if resuming and isinstance(callback, keras.callbacks.CSVLogger):
                 callback.append = True
         self.stop_training = False
-        self._state = None if saved is None else CallbackState(self._named, saved)
+        holder = {"OtherVariables.0": _OtherVariables(others)} if others and self._named else {}
+        self._state = None if saved is None else CallbackState(self._named | holder, saved)
         self.hooks.on_train_begin()
         if self._state:
             self._state.begun()

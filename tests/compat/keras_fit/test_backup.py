@@ -107,3 +107,18 @@ def test_a_backup_that_cannot_be_honoured_is_refused(fit, tmp_path):
     }.items():
         with pytest.raises(ConfigError, match=words):
             fit(callback)
+
+
+def test_a_variable_that_the_step_reads_is_restored_if_a_callback_has_changed_it(tmp_path):
+    def run(*callbacks, shift=0.0):
+        annealed, constant = tf.Variable(1.0), keras.Variable(shift)
+        keras.utils.set_random_seed(0)
+        model = GradAccumModel(keras.Sequential([keras.Input([3]), keras.layers.Dense(1)]))
+        model.compile("sgd", lambda y, found: annealed * (found - y) ** 2 + constant)
+        halve = keras.callbacks.LambdaCallback(lambda *_: annealed.assign(annealed / 2))
+        model.fit(FEATURES, FEATURES[:, :1], 8, 3, verbose=0, callbacks=[halve, *callbacks])
+        return [w.tobytes() for w in model.get_weights()], annealed.numpy(), constant.numpy()
+
+    with pytest.raises(MemoryError):
+        run(BackupAndRestore(tmp_path, save_freq=1), At(5, crash))
+    assert run(BackupAndRestore(tmp_path, save_freq=1), At(0, crash), shift=2.0) == run(shift=2.0)
