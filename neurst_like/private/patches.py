@@ -7,6 +7,7 @@ or variable, to shard it, are in `sharding.py`.
 import contextlib
 import importlib
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ _RNN = importlib.import_module("keras.src.backend.tensorflow.rnn")  # A function
 
 Wrap = Callable[[Any], Any]
 """Takes the function that is there now, and gives the one to put in its place."""
+Handler = Callable[..., Any]
+"""Takes the function that it stands in for, and then the arguments of a call."""
 
 
 class Patch(NamedTuple):
@@ -35,9 +38,29 @@ class Patch(NamedTuple):
         """Replaces it for the length of a block."""
         return replaced(self.owner, self.name, wrap(getattr(self.owner, self.name)))
 
+    def in_this_thread(self, handler: Handler) -> contextlib.AbstractContextManager[None]:
+        """For the length of a block, sends the calls of this thread alone to `handler`."""
+        thread = threading.get_ident()
+
+        def wrap(stock: Any) -> Any:
+            @tf.autograph.experimental.do_not_convert
+            def call(*arguments: Any, **options: Any) -> Any:
+                if threading.get_ident() == thread:
+                    return handler(stock, *arguments, **options)
+                return stock(*arguments, **options)
+
+            return call
+
+        return self.during(wrap)
+
     def install(self, wrap: Wrap) -> None:
         """Replaces it for the rest of the process."""
         setattr(self.owner, self.name, wrap(getattr(self.owner, self.name)))
+
+
+def instead(function: Callable[..., Any]) -> Handler:
+    """The handler that calls `function`, and never the one that it stands in for."""
+    return lambda _, *arguments, **options: function(*arguments, **options)
 
 
 # While a model runs on a micro-batch. A stateless scope can't carry an assignment out of a branch,
@@ -56,6 +79,7 @@ STATEFUL_SAMPLERS = {
 }
 GET_SEED = Patch(*tensorflow_function("get_seed"))
 CONCRETE_CALL = Patch(concrete_function.ConcreteFunction, "_call_flat")
+SEED_GENERATOR_NEXT = Patch(keras.random.SeedGenerator, "next")  # Only while an update is made.
 GENERATOR_KEY = Patch(tf.random.Generator, "_prepare_key_counter")
 GENERATOR_BINOMIAL = Patch(tf.random.Generator, "binomial")
 

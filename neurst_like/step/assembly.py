@@ -31,6 +31,7 @@ from neurst_like.step.reducers.exact import exact_sum
 from neurst_like.step.reducers.gathered import Gathered
 from neurst_like.step.sharding.plan import LEAST_SPLIT
 from neurst_like.step.step import Explain, Step
+from neurst_like.step.tracing import update_draws
 from neurst_like.step.transforms.pruning import Pruner
 
 
@@ -106,6 +107,8 @@ class Assembler:
         wants_xla = wants_xla and all(map(self._compile_pass, passes))
         contribute, overlaps = self._compiled(reader, contribution, wants_xla)
         so_far = [*contribution.reducers, *(r for each in earlier for r in each.reducers)]
+        numbered = enumerate(plan.reporting(phase), sum(len(each.finishes) for each in earlier))
+        finishes = [update_draws.seeded(each, n, options.shard_optimizer) for n, each in numbered]
         common: dict[str, Any] = {
             "backend": self._backend,
             "each_replica_has": self._each_replica_has(),
@@ -114,7 +117,7 @@ class Assembler:
             reader,
             contribute,
             contribution.reducers,
-            plan.reporting(phase),
+            finishes,
             overlaps=overlaps,
             compiles_update=fuses and phase.trains and all(r.suits_xla for r in so_far),
             earlier=earlier,

@@ -123,7 +123,8 @@ class Parameters:
                 is_finite = None
                 if finish.scaled and loss_scale.is_dynamic(finish.optimizer):
                     is_finite = tf.reduce_all([_is_finite(g) for _, g in update.gradients])
-                return carried | self._optimize(local, finish, gradients, scale, is_finite)
+                with update.drawing():
+                    return carried | self._optimize(local, finish, gradients, scale, is_finite)
 
         return on_each(self.backend, lambda local: xla.call_once(on_one_replica, use_xla, local))
 

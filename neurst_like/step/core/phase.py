@@ -1,5 +1,6 @@
 """What a front end gives the step: phases. Each sums something over the batch, and acts on it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -59,10 +60,15 @@ Gradient: TypeAlias = tf.Tensor | PartialGradient
 
 
 class Update(NamedTuple):
-    """A change of the variables, as data. The assignments come first, as they do in Keras."""
+    """A change of the variables, as data. The assignments come first, as they do in Keras.
+
+    Attributes:
+        drawing: The block in which the optimizer is called, and which seeds any of its draws.
+    """
 
     assignments: Sequence[tuple[keras.Variable, tf.Tensor]] = ()
     gradients: Sequence[tuple[keras.Variable, Gradient]] = ()
+    drawing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
 class Finish(NamedTuple):

@@ -7,13 +7,11 @@ anew, and all must get the same graph.
 import contextlib
 import functools
 import random
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
-from neurst_like.private.patches import Patch
+from neurst_like.private.patches import Patch, instead
 
 
 @contextlib.contextmanager
@@ -22,15 +20,10 @@ def seeded(seed: int) -> Iterator[None]:
 
     The global ones are not reseeded, since a data loader's thread may be drawing from them.
     """
-    thread = threading.get_ident()
-
-    def in_this_thread(own: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *a, **k: (own if threading.get_ident() == thread else stock)(*a, **k)
-
     generators = {random: random.Random(seed), np.random: np.random.RandomState(seed)}
     with contextlib.ExitStack() as patches:
         for module, generator in generators.items():
             for name in filter(functools.partial(hasattr, generator), module.__all__):
-                wrap = functools.partial(in_this_thread, getattr(generator, name))
-                patches.enter_context(Patch(module, name).during(wrap))
+                own = instead(getattr(generator, name))
+                patches.enter_context(Patch(module, name).in_this_thread(own))
         yield

@@ -12,13 +12,12 @@ import keras
 import tensorflow as tf
 
 from neurst_like import private
-from neurst_like.data.order import scramble
 from neurst_like.errors import ConfigError
 from neurst_like.private import patches
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.graphs.user_lines import users_line
-from neurst_like.step.tracing import control_flow, direct_reads, lookups, randomness, stateful_draws
-from neurst_like.step.tracing.seeds import StepSeeds
+from neurst_like.step.tracing import control_flow, direct_reads, lookups, stateful_draws
+from neurst_like.step.tracing.seeds import StepSeeds, salted
 
 _PRIVATE_SEEDS = itertools.count(1_900_000_001)
 # What Python says when code takes a weight's value for a `tf.Variable`. In a step it is a tensor.
@@ -66,15 +65,11 @@ class KeyedScope(keras.StatelessScope):
         self._inner: control_flow.Assigned | None = None
 
     def __enter__(self) -> Self:
-        seeds = self._seeds
-        for name, ours in randomness.seeded_samplers(self._seed_for).items():
-            self.intercept(patches.STATEFUL_SAMPLERS[name], lambda _, *a, f=ours, **k: f(*a, **k))
-        for name, ours in randomness.keyed_samplers().items():
-            self.intercept(patches.STATELESS_SAMPLERS[name], functools.partial(seeds.draw, ours))
-        to_key = functools.partial(seeds.draw, seeds.key_and_counter)
-        self.intercept(patches.GET_KEY_AND_COUNTER, to_key)
-        self.intercept(patches.GET_SEED, lambda _, op_seed: randomness.seed_pair(op_seed))
-        seeded_call = functools.partial(stateful_draws.call_seeded, seeds, self._generator.next)
+        for patch, handler in self._seeds.handlers(self._seed_for):
+            self.intercept(patch, handler)
+        seeded_call = functools.partial(
+            stateful_draws.call_seeded, self._seeds, self._generator.next
+        )
         self.intercept(patches.CONCRETE_CALL, seeded_call)
         self.intercept(patches.GENERATOR_KEY, self._generators_key)
         self.intercept(patches.GENERATOR_BINOMIAL, self._generators_binomial)
@@ -225,11 +220,10 @@ class KeyedScope(keras.StatelessScope):
     def _first_seed(self, given: Hashable) -> tf.Tensor:
         """What stands in this step for the seed `given`."""
         if given not in self._first_seeds:
-            bits = int(scramble(len(self._first_seeds))[0])
             # In the scope's own graph: first use may be in a branch, and the next use outside it.
             with self._graph.as_default() if self._graph else contextlib.nullcontext():
-                salt = tf.constant([bits >> 34, bits & 0x3FFFFFFF], tf.int64)
-                self._first_seeds[given] = self._seeds.note(tf.bitwise.bitwise_xor(self._key, salt))
+                seed = salted(self._key, len(self._first_seeds))
+            self._first_seeds[given] = self._seeds.note(seed)
         return self._first_seeds[given]
 
     def _seed_for(self, op_seed: int | None) -> tf.Tensor:
