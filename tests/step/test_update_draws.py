@@ -6,7 +6,9 @@ import pytest
 import tensorflow as tf
 
 from neurst_like import ConfigError, GradAccumModel
+from support.batch_models import Case
 from support.in_memory import InMemory
+from support.problems import assert_close
 
 DRAWS = {
     "tf.random": lambda _, shape: tf.random.normal(shape),
@@ -45,6 +47,14 @@ def test_replicas_and_a_later_start_draw_what_one_unbroken_run_does(name):
     moves = walk(name, 1)
     np.testing.assert_allclose(walk(name, 2, first_step=1, steps=1), moves[1:], atol=1e-5)
     np.testing.assert_allclose(np.cov(moves.reshape(4, -1)), np.eye(4), atol=0.08)
+
+
+def test_a_regulariser_draws_alike_on_all_replicas():
+    def noisy(kernel):
+        return tf.reduce_sum(kernel * keras.random.normal(kernel.shape))
+
+    case = Case(lambda: [keras.layers.Dense(2, kernel_regularizer=noisy)])
+    assert_close(case.by_us(InMemory(2))[0], case.by_us()[0])
 
 
 def test_it_is_refused_where_each_replica_updates_other_weights():

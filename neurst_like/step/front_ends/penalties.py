@@ -6,7 +6,8 @@ import keras
 import tensorflow as tf
 
 from neurst_like.step.core.layout import LOSS, WEIGHT
-from neurst_like.step.core.phase import Carried, Finish, Update, Values
+from neurst_like.step.core.phase import KEY, Carried, Finish, Update, Values
+from neurst_like.step.tracing import update_draws
 
 
 def added_to(finish: Finish, model: keras.Model, trained: Sequence[keras.Variable]) -> Finish:
@@ -18,7 +19,8 @@ def added_to(finish: Finish, model: keras.Model, trained: Sequence[keras.Variabl
         assigned = {id(weight): value for weight, value in update.assignments}
         gradients = {id(weight): gradient for weight, gradient in update.gradients}
         current = [tf.convert_to_tensor(assigned.get(id(w), w)) for w in regularised]
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape = tf.GradientTape(watch_accessed_variables=False)
+        with tape, update_draws.of_regularisers(carried[KEY]):
             tape.watch(current)
             cost = penalty(regularised, current)
         for weight, gradient in zip(regularised, tape.gradient(cost, current), strict=True):

@@ -1,4 +1,4 @@
-"""Seeds what an optimizer or a constraint draws, as in Langevin dynamics or stochastic rounding.
+"""Seeds what an optimizer, a constraint or a regulariser draws, as in Langevin dynamics.
 
 Each replica makes the update by itself, on real variables and so outside a `KeyedScope`. All must
 draw the same numbers, and a resumed run must draw those of an unbroken one.
@@ -27,6 +27,11 @@ def seeded(finish: Finish, number: int, is_sharded: bool) -> Finish:
         return update._replace(drawing=drawing), found
 
     return finish._replace(compute=compute)
+
+
+def of_regularisers(key: tf.Tensor) -> contextlib.AbstractContextManager[None]:
+    """The block in which the weights' penalty is computed."""
+    return _following(key, -1, is_sharded=False)
 
 
 @contextlib.contextmanager
