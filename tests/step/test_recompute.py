@@ -122,3 +122,17 @@ def test_an_eager_step_refuses_it():
     model.compile("sgd", "mse")
     with pytest.raises(ConfigError, match="can't go with run_eagerly"):
         model.fit(random(4, 2), random(4, 1), verbose=0)
+
+
+def test_a_maximum_is_compared_with_the_very_tensor_that_it_was_taken_of():
+    @tf.function
+    def gradients(weights, x):
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            for weight in weights:
+                x = tf.reduce_max(tf.tanh(x @ weight), 1, keepdims=True)
+        recompute(tape.gradient(x, weights), {})
+
+    graph = gradients.get_concrete_function([tf.ones([1, 4])] * 9, tf.ones([2, 1])).graph
+    compared = [op.inputs for op in graph.get_operations() if op.type == "Equal"]
+    assert [maximum.op.inputs[0] is x for maximum, x in compared] == [True] * 9

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from unittest import mock
 
 import keras
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from neurst_like import ConfigError, GradAccumModel, Source, SupervisedTask, Trainer
 from neurst_like.private import patches
+from neurst_like.step.graphs.partition import markers
 from neurst_like.step.graphs.partition.partitioner import Partitioner
 from neurst_like.step.graphs.partition.values import Unsplittable
 from support.batch_models import (
@@ -20,6 +22,7 @@ from support.batch_models import (
     POINTS,
     SERIES,
     TARGETS,
+    Adds,
     Case,
     Does,
     Notices,
@@ -75,6 +78,36 @@ def test_a_step_is_that_of_keras_and_only_what_must_is_gathered(name, cut):
 def test_examples_meet_across_the_replicas_of_each_engine(backend, replicas, name):
     for found in outcome(backend, replicas, name.replace(" ", "_")):
         assert_same(found, by_keras(name))
+
+
+def rounds_unsteadily(x):
+    """Its last bits differ from call to call, as a graph optimiser's fusions can make them."""
+
+    def nudge(values):
+        return -values * np.float32(next(calls) * 3e-8)
+
+    calls, each = itertools.count(), tf.stop_gradient(x)
+    nudges = tf.numpy_function(nudge, [markers.enter_rows(each, each)], tf.float32)
+    return x + markers.leave_rows(tf.ensure_shape(nudges, [None, 4]), each)
+
+
+SELECTIONS = {
+    "maximum": lambda x: x - tf.reduce_max(x, 0),
+    "norm": lambda x: x / tf.norm(x, np.inf),
+    "threshold": lambda x: tf.where(x >= tf.math.top_k(tf.reshape(x, [-1]), 3)[0][-1], x, 0),
+}
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_an_entry_still_equals_the_value_that_was_selected_from_it_when_computed_again(name):
+    case = doing(lambda x: SELECTIONS[name](rounds_unsteadily(x)))
+    assert_same(case.by_us(micro_batch_size=2), doing(SELECTIONS[name]).by_keras())
+
+
+def test_a_maximum_gathers_nothing_where_activations_are_kept():
+    case, notices = Case(lambda: dense(Adds(keras.ops.max))), Notices()
+    assert_same(case.by_us(InMemory(3), notices), case.by_keras())
+    assert not notices.said
 
 
 def test_a_layer_that_is_called_only_in_training_is_trained():

@@ -368,9 +368,7 @@ MEETING = {
         lambda: [*dense(), layers.Activation("sigmoid")], y=CLASSES, loss=keras.losses.Dice()
     ),
     "masked mean": Case(dense, loss=masked_mean),
-    "added losses": Case(
-        lambda: dense(Adds(lambda x: ops.sum(ops.relu(x - 0.9))), Adds(ops.std), Adds(ops.max))
-    ),
+    "added losses": Case(lambda: dense(Adds(lambda x: ops.sum(ops.relu(x - 0.9))), Adds(ops.std))),
     "gradient that clips by norm": doing(lambda x: clips_backward_by_norm(x)),
     "gradient penalty": Case(
         lambda: flat(layers.Conv2D(2, 3, activation="tanh"), Norm()), IMAGES, kind=Penalised

@@ -217,15 +217,24 @@ class FrontEnd(abc.ABC):
             return {name: np.asarray(found[name]).tolist() for name in whole.log_names}
 
         totals = self._totals(training, state, logs, read_logs)
+        # Exact mode runs the same ops whatever a replica's share is, since they round the same.
+        keeps = training and not (cutting.accumulates or self.options.exact)
         partition = functools.partial(
-            Dataflow, whole, self.parameters, spec, state, totals, logs, is_whole, training
+            Dataflow,
+            whole,
+            self.parameters,
+            spec,
+            state,
+            totals,
+            logs,
+            is_whole,
+            training,
+            not keeps,
         )
         try:
             flow = partition()
         except Unsplittable:  # A tensor can be neither kept apart nor gathered.
             flow = partition(splits=False)
-        # Exact mode runs the same ops whatever a replica's share is, since they round the same.
-        keeps = training and not (cutting.accumulates or self.options.exact)
         passes = PassMaker(flow, keeps, self.options.recompute)
         if training:
             plan = self._training_plan(

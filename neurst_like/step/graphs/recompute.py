@@ -24,6 +24,8 @@ DRAW_KEY_SCOPE = "draw_key"
 
 # Copying a look-up would copy its whole table. The others hold graphs of their own.
 _NEVER_COPIED = ("Gather", "If", "While", "Case", "PartitionedCall", "TensorList", "Placeholder")
+# Their gradients go to the inputs that equal the output, and a copy may differ in its last bit.
+_EXTREMES = ("Max", "Min")
 
 
 def recompute(targets: Sequence[Any], sources: Mapping[tf.Operation, tf.Operation]) -> None:
@@ -84,13 +86,15 @@ def _dropped(segment: Sequence[tf.Operation], forward: set[tf.Operation]) -> set
     """The names of the tensors that can be made again, and that no later segment reads."""
     later = forward - set(segment)
     seeds = _seeds(segment)
-    return {
+    found = {
         tensor.name
         for op in segment
         if not op.op_def.is_stateful and not any(k in op.type for k in _NEVER_COPIED)
         for tensor in op.outputs
         if tensor.name not in seeds and later.isdisjoint(tensor.consumers())
     }
+    kept = [op for op in segment if op.type in _EXTREMES and op.outputs[0].name not in found]
+    return found - {op.inputs[0].name for op in kept}
 
 
 def _seeds(segment: Sequence[tf.Operation]) -> set[str]:

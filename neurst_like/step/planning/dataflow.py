@@ -52,6 +52,7 @@ class Dataflow:
         logs: The segment of each of the step's `other_logs`.
         is_whole: Whether a batch has only one micro-batch.
         trains: False for an evaluation, which applies no optimizer.
+        recomputes: Whether each pass computes its activations again.
         splits: If False, the batch is gathered, and every replica computes all of the step.
 
     Attributes:
@@ -76,10 +77,12 @@ class Dataflow:
         logs: Sequence[Segment],
         is_whole: bool,
         trains: bool,
+        recomputes: bool,
         splits: bool = True,
     ) -> None:
         self._whole, self._parameters, self._trains = whole, parameters, trains
         self.is_whole, self._splits = is_whole, splits and not is_whole
+        self._recomputes = recomputes
 
         def build(
             values: list[tf.Tensor], arrays: list[tf.Tensor], start: tf.Tensor, *shared: tf.Tensor
@@ -146,7 +149,7 @@ class Dataflow:
         targets = [t for mark, _ in steps for part in _parts(mark.value) for t in part]
         targets += [mark.loss for mark in capture.gradient_marks if mark.loss is not None]
         targets += [*(capture.score or ()), *whole.other_logs.values(), *whole.metrics_after]
-        partitioner = Partitioner(batch, self._splits)
+        partitioner = Partitioner(batch, self._splits, self._recomputes)
         partitioner.run(whole.traced.graph, self._values, targets, hooks)
         self.effects = partitioner.effects
         self.lookups = [each.rows for each in gathers.gathers_from(self._tables)]

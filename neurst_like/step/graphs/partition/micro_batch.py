@@ -174,9 +174,9 @@ class MicroBatch:
             raise Unsplittable  # In a loop or a branch, micro-batches can't wait for each other.
         shape = local.shape if is_sum else [None, *local.shape[1:]]
         merged = tf.compat.v1.placeholder(local.dtype, shape, "merged")
-        origin = self.origins.of(local)
+        origin, selects = self.origins.of(local), local.dtype.is_floating and not is_sum
         self.origins.set(
-            merged, Origin(Follows.BATCH, origin.depth + 1, origin.level, origin.level)
+            merged, Origin(Follows.BATCH, origin.depth + 1, origin.level, origin.level, selects)
         )
         self.meetings.append(Meeting(local, merged, is_sum, self.current))
         return merged

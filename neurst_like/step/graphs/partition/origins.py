@@ -20,12 +20,14 @@ class Origin(NamedTuple):
         depth: The most meetings that lie before it, one after another.
         level: The first phase in which a pass over the micro-batches can compute it.
         ready: The first phase whose update can compute it, unless it follows the micro-batch.
+        selects: Whether it may hold a micro-batch's own floats, as their maximum or median does.
     """
 
     follows: Follows = Follows(0)
     depth: int = 0
     level: int = 0
     ready: int = 0
+    selects: bool = False
 
     @property
     def is_local(self) -> bool:

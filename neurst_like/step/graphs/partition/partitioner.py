@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.data.subgraphs import needed_ops
-from neurst_like.step.graphs.partition import control_flow, lengths, shapes, special
+from neurst_like.step.graphs.partition import control_flow, lengths, shapes, special, ties
 from neurst_like.step.graphs.partition.lengths import Length, as_array, tensor_of
 from neurst_like.step.graphs.partition.micro_batch import MicroBatch, with_dims
 from neurst_like.step.graphs.partition.rules import LINEAR, RULES, SUMS, Axes, Labels
@@ -41,13 +41,14 @@ class Partitioner:
 
     Args:
         splits: If False, every op runs on the whole batch.
+        recomputes: Whether each pass computes its activations again.
 
     Attributes:
         effects: The prints and assertions among them, which nothing needs but which must run.
     """
 
-    def __init__(self, batch: MicroBatch, splits: bool) -> None:
-        self.batch, self._splits = batch, splits
+    def __init__(self, batch: MicroBatch, splits: bool, recomputes: bool) -> None:
+        self.batch, self._splits, self._recomputes = batch, splits, recomputes
         self.effects: list[tf.Operation] = []
         self._graph = tf.compat.v1.get_default_graph()
 
@@ -82,6 +83,8 @@ class Partitioner:
     def _add(self, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         if not self._splits:
             return inputs if op.type in ("Identity", "IdentityN") else self._whole(op, inputs, None)
+        if self._recomputes:
+            inputs = ties.as_first_computed(self.batch, op, inputs)
         axes = None
         with contextlib.suppress(Unsplittable):
             axes = RULES[op.type](op, *inputs) if op.type in RULES else None
@@ -142,6 +145,8 @@ class Partitioner:
         if not possible:
             return None
         best = min(possible, key=gathers)
+        if self._recomputes and ties.takes_whole(op, inputs[0]) and best[0] not in axes.outputs[0]:
+            return None
         # Then later passes can cut their rows from what is gathered, and need not run the model.
         for value, _ in split if gathers(best) else ():
             if not value.is_at_hand and not value.is_list:
