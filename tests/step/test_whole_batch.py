@@ -91,9 +91,15 @@ def rounds_unsteadily(x):
     return x + markers.leave_rows(tf.ensure_shape(nudges, [None, 4]), each)
 
 
+def less_the_maximum_of_its_group(x):
+    groups = tf.range(tf.shape(x)[0]) % 2
+    return x - tf.gather(tf.math.unsorted_segment_max(x, groups, 2), groups)
+
+
 SELECTIONS = {
     "maximum": lambda x: x - tf.reduce_max(x, 0),
     "norm": lambda x: x / tf.norm(x, np.inf),
+    "groups": less_the_maximum_of_its_group,
     "threshold": lambda x: tf.where(x >= tf.math.top_k(tf.reshape(x, [-1]), 3)[0][-1], x, 0),
 }
 

@@ -17,10 +17,12 @@ _COMPARISONS = ("Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqu
 
 def as_first_computed(batch: MicroBatch, op: tf.Operation, inputs: Sequence[Value]) -> list[Value]:
     """`inputs`, but rows that are compared with a selected value are cut from a gathered copy."""
-    is_tied = op.type in _COMPARISONS and inputs[0].dtype.is_floating
-    if not (is_tied and any(_is_selected(batch, value) for value in inputs)):
+    if not (op.type in _COMPARISONS and inputs[0].dtype.is_floating):
         return list(inputs)
-    return [_from_whole(batch, v) if isinstance(v.split, Rows) else v for v in inputs]
+    return [
+        _from_whole(batch, value) if _may_tie(batch, value, other) else value
+        for value, other in zip(inputs, reversed(inputs), strict=True)
+    ]
 
 
 def takes_whole(op: tf.Operation, value: Value) -> bool:
@@ -28,10 +30,14 @@ def takes_whole(op: tf.Operation, value: Value) -> bool:
     return op.type in ("Max", "Min") and value.dtype.is_floating and value.is_at_hand
 
 
-def _is_selected(batch: MicroBatch, value: Value) -> bool:
-    if value.split is None:
-        return value.whole is not None and batch.origins.of(value.whole).selects
-    return value.split in (Fold.MAX, Fold.MIN)
+def _may_tie(batch: MicroBatch, value: Value, other: Value) -> bool:
+    if not isinstance(value.split, Rows):
+        return False
+    if other.split is None:
+        return other.whole is not None and batch.origins.of(other.whole).selects
+    if isinstance(other.split, Rows):  # Such as each row's group's maximum.
+        return value.whole is not None and batch.origins.of(other.local).selects
+    return other.split in (Fold.MAX, Fold.MIN)
 
 
 def _from_whole(batch: MicroBatch, value: Value) -> Value:
