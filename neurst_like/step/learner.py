@@ -199,6 +199,11 @@ class Learner:
             plan = self._front_end.plan(spec, cutting, training=False)
             return Evaluator(plan, spec, self._parameters, self.options.seed)
 
+    def begin_metrics(self) -> None:
+        """As an epoch or an evaluation begins. An eager metric may keep state in Python."""
+        if self._is_eager:
+            self._front_end.reset_metrics()
+
     def finalize(self) -> None:
         """Puts an optimizer's moving averages in place of the weights, as Keras's `fit` does."""
         if self._trained:
@@ -217,9 +222,13 @@ class Learner:
                 "examples share them, set batch_norm_size."
             )
 
+    @property
+    def _is_eager(self) -> bool:
+        return bool(self.options.run_eagerly or tf.config.functions_run_eagerly())
+
     @contextlib.contextmanager
     def _mode(self) -> Iterator[None]:
-        eager = self.options.run_eagerly or tf.config.functions_run_eagerly()
+        eager = self._is_eager
         if eager and self.backend.size > 1:
             raise ConfigError(
                 f"The step runs eagerly on one replica only, and this job has {self.backend.size}. "

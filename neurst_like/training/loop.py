@@ -316,6 +316,7 @@ class Loop:
 
     def _begin_epoch(self) -> None:
         self._in_epoch = True
+        self.step_cache.learner.begin_metrics()
         self.callbacks.hooks.on_epoch_begin(self.feed.epoch)
 
     def _end_epoch(self, replaced: Logs | None = None) -> None:

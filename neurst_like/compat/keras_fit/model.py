@@ -235,6 +235,7 @@ class GradAccumModel(WrappedModel):
         # Looking for a second batch would take another collective.
         for chunk in itertools.islice(feed.rest_of_epoch(1), 1):
             step = step_cache.step(chunk.spec, chunk.cutting, observer)
+            step_cache.learner.begin_metrics()
             step.run(chunk.blocks, 0, 1, chunk.first)
             step.settle()
         logs, step = summaries.epoch_values(), step_cache.current

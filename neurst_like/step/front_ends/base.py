@@ -28,7 +28,7 @@ from neurst_like.step.options import StepOptions
 from neurst_like.step.planning import notices
 from neurst_like.step.planning.capture import Capture
 from neurst_like.step.planning.dataflow import Dataflow
-from neurst_like.step.planning.metrics import MetricState, rules_across
+from neurst_like.step.planning.metrics import MetricState, never_reset, require_reset, rules_across
 from neurst_like.step.planning.passes import PassMaker
 from neurst_like.step.planning.phases import PhaseMaker, Scaling
 from neurst_like.step.planning.whole_batch import WholeBatch
@@ -69,6 +69,7 @@ class FrontEnd(abc.ABC):
         self._class_weights = class_weights
         unseeded_ops_generator()  # Made now, or TensorFlow would trace the first step twice.
         self._metric_starts: dict[int, tuple[keras.Variable, np.ndarray]] = {}
+        self._never_reset: set[int] = set()
 
     @property
     @abc.abstractmethod
@@ -99,10 +100,14 @@ class FrontEnd(abc.ABC):
                 self._build(take(examples, np.arange(rows) % rows_of(examples)), training)
             except _MISFITS:
                 raise error from None
-        for metric in self._all_metrics():
-            metric.reset_state()
+        self.reset_metrics()
         variables = [variable for metric in self._all_metrics() for variable in metric.variables]
         self._metric_starts = {id(v): (v, np.asarray(v.numpy())) for v in variables}
+        self._never_reset = set(map(id, never_reset(self._all_metrics())))
+
+    def reset_metrics(self) -> None:
+        for metric in self._all_metrics():
+            metric.reset_state()
 
     def plan(self, spec: BatchSpec, cutting: Cutting, training: bool) -> StepPlan:
         """One step on batches that are cut so. For training, it is a collective."""
@@ -206,6 +211,7 @@ class FrontEnd(abc.ABC):
         metrics, rows = self._metric_variables, whole.rows
         ends = whole.metrics_before, whole.metrics_after
         state = self._metric_state(rules_across(whole.traced, *ends, whole.results))
+        require_reset(state, *ends, self._never_reset)
         logs = [Segment("metric", name, _shape(t)) for name, t in whole.other_logs.items()]
         specs = [tf.TensorSpec(variable.shape, variable.dtype) for variable in metrics]
         derive = functools.cache(lambda: xla.trace(whole.derive_logs, [specs]))

@@ -18,7 +18,7 @@ from neurst_like.errors import ConfigError
 from neurst_like.step.class_weights import ClassWeights
 from neurst_like.step.core import loss_scale
 from neurst_like.step.core.layout import LOSS, WEIGHT, AppliedBy, Segment, sum_dtype
-from neurst_like.step.core.merge import Merge
+from neurst_like.step.core.merge import Across, Merge
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.core.phase import Carried, Finish, Phase, StepPlan, Update, Values, shared
 from neurst_like.step.core.totals import Logs, TotalsFormat
@@ -157,7 +157,9 @@ class ObjectiveStep(FrontEnd):
         self.frozen = frozen_ids(self.model.weights, self.options.freeze_variables)
         build_optimizer(self._optimizer, self._trained, self.parameters, self.options)
 
-    def _totals(self, training: bool, state: MetricState, *_: Any) -> TotalsFormat:
+    def _totals(
+        self, training: bool, state: MetricState, logs: Sequence[Segment], *_: Any
+    ) -> TotalsFormat:
         results = functools.partial(self._metric_results, state.variables)
         specs = [tf.TensorSpec(variable.shape, variable.dtype) for variable in state.variables]
         # Keras traces the results of `compile`'s metrics too. A task's may need to run eagerly.
@@ -179,8 +181,10 @@ class ObjectiveStep(FrontEnd):
             return loss
 
         def read(values: Mapping[Segment, np.ndarray]) -> Logs:
-            given = [value for _, value in state.paired(values)]
-            found = private.call_flat(traced(), given) if traced() else results(given)
+            found: Mapping[str, Any] = {segment.label: values[segment] for segment in logs}
+            if not logs:
+                given = [value for _, value in state.paired(values)]
+                found = private.call_flat(traced(), given) if traced() else results(given)
             plain = {name: np.asarray(value).tolist() for name, value in found.items()}
             return {"loss": mean_loss(values), **plain}
 
@@ -189,7 +193,8 @@ class ObjectiveStep(FrontEnd):
             own = [(tracker.total, mean_loss(values) * weight), (tracker.count, weight)]
             return [*own, *state.paired(values)]
 
-        return TotalsFormat(state.segments, state.across, state.starts, read, metric_values)
+        segments, across = [*state.segments, *logs], [*state.across, *[Across.LAST] * len(logs)]
+        return TotalsFormat(segments, across, state.starts, read, metric_values)
 
     def _training_plan(
         self, make: Callable[[Scaling], list[Any]], totals: TotalsFormat
@@ -205,7 +210,10 @@ class ObjectiveStep(FrontEnd):
 
     def _eager_plan(self, mode: Mode, spec: BatchSpec) -> StepPlan:
         state, variables = self._metric_state(), self._variables
-        totals = self._totals(mode.training, state)
+        # A metric may keep its state in Python here, so each batch reports the results so far.
+        results = functools.partial(self._metric_results, state.variables)
+        logs = [Segment("metric", name, np.shape(v)) for name, v in results(state.starts).items()]
+        totals = self._totals(mode.training, state, logs)
         assignments: list[tuple[keras.Variable, tf.Tensor]] = []
 
         def contribute(inputs: Sequence[tf.Tensor], arrays: Sequence[tf.Tensor], _: Any) -> Values:
@@ -217,7 +225,9 @@ class ObjectiveStep(FrontEnd):
                 (m.variable, m.value) for write in capture.writes for m in write.state
             ]
             found = dict(zip((LOSS, WEIGHT), capture.score or (), strict=True))
-            found |= state.reported([capture.state_mapping[id(v)] for v in state.variables])
+            after = [capture.state_mapping[id(v)] for v in state.variables]
+            found |= state.reported(after)
+            found |= zip(logs, map(tf.convert_to_tensor, results(after).values()), strict=True)
             found |= {} if mode.training else dict(capture.last_assignments())
             for index, mark in enumerate(capture.gradient_marks):
                 applied_by = (

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from neurst_like.data.feed import host_tensor
+from neurst_like.errors import ConfigError
 from neurst_like.step.core.layout import Segment
 from neurst_like.step.core.merge import Across
 from neurst_like.step.graphs.traced import Traced
@@ -91,6 +92,36 @@ def rules_across(
     return [
         Across.CARRIED if t.name in read else rule for t, rule in zip(before, rules, strict=True)
     ]
+
+
+def never_reset(metrics: Sequence[keras.Metric]) -> list[keras.Variable]:
+    """The variables that a metric's own `reset_state` leaves alone. Call it after a reset."""
+    found = []
+    for metric in metrics:
+        if type(metric).reset_state is keras.Metric.reset_state:
+            continue
+        starts = [variable.numpy() for variable in metric.variables]
+        others = [np.asarray(start == 0, start.dtype) for start in map(np.asarray, starts)]
+        for variable, other in zip(metric.variables, others, strict=True):
+            variable.assign(other)
+        metric.reset_state()
+        for variable, start, other in zip(metric.variables, starts, others, strict=True):
+            found += [variable] * bool(other.size and np.array_equal(variable.numpy(), other))
+            variable.assign(start)
+    return found
+
+
+def require_reset(
+    state: MetricState, before: Sequence[tf.Tensor], after: Sequence[tf.Tensor], left: set[int]
+) -> None:
+    """Refuses state that would pile up over epochs. `left` has the ids from `never_reset`."""
+    for variable, rule, old, new in zip(state.variables, state.across, before, after, strict=True):
+        if id(variable) in left and new is not old and rule is not Across.LAST:
+            raise ConfigError(
+                f"A metric's reset_state leaves {variable.path} as it is, but every epoch and "
+                "evaluation starts a metric anew here. Reset it, and keep what must last longer in "
+                "a callback."
+            )
 
 
 def _rule(before: tf.Tensor, after: tf.Tensor, followers: set[tf.Operation]) -> Across:

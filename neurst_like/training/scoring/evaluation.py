@@ -75,6 +75,7 @@ class Evaluation:
         hooks.on_test_begin()
         evaluator = self._step_cache.evaluator(self._rounds.spec, self._rounds.scoring_cutting)
         total = evaluator.new_total()
+        self._step_cache.learner.begin_metrics()
         if total.is_sequential and self._rounds.sharded:
             raise ConfigError(
                 "A metric's state, or a weight that the model assigns as it is scored, depends on "
