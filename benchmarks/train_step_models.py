@@ -35,6 +35,9 @@ class Classifier(keras.Model):
         self.tracker.update_state(loss)
         return {"loss": self.tracker.result()}
 
+    def get_config(self) -> dict[str, Any]:
+        return {"network": keras.saving.serialize_keras_object(self.network)}
+
 
 @gin.configurable
 def own_step_model(case: str) -> keras.Model:
