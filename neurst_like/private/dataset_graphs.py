@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops
 
-# The graph holds the arrays of `from_tensor_slices`, and protobuf can't hold 2 GB.
+# The graph holds the pipeline's arrays, and protobuf can't hold 2 GB.
 MAX_GRAPH_BYTES = 1 << 30
 _IGNORE_EXTERNAL_STATE = 1
 # In these ops, a function's captured tensors come right after the input dataset.
@@ -56,15 +56,19 @@ def graph_of(dataset: tf.data.Dataset) -> Any | None:
 
     Shuffles and caches in it share their state with those of `dataset`, and so do variables.
     """
+    functions = functions_of(dataset)
     tensors = [tensor for source in source_tensors(dataset) for tensor in source]
+    tensors += [tensor for function in functions for tensor in function.captured_inputs]
     if sum(map(_bytes_in, tensors)) > MAX_GRAPH_BYTES:
         return None
     serialized = tf.raw_ops.DatasetToGraphV2(
         input_dataset=dataset._variant_tensor, external_state_policy=_IGNORE_EXTERNAL_STATE
     )
     graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
+    if not graph.node:  # It passed protobuf's limit by what isn't counted above, such as variables.
+        return None
     # TensorFlow has written a copy of each captured variable, which later updates wouldn't reach.
-    captured = {function.name.decode(): function for function in functions_of(dataset)}
+    captured = {function.name.decode(): function for function in functions}
     for node in [node for node in graph.node if any(op in node.op for op in _CAPTURING_OPS)]:
         name = node.attr["predicate" if "predicate" in node.attr else "f"].func.name
         for place, tensor in enumerate(getattr(captured.get(name), "captured_inputs", ()), 1):

@@ -14,6 +14,21 @@ def test_shards_of():
     assert private.shards_of(tf.data.Dataset.zip(numbers, numbers.shard(3, 1)).batch(2)) == [(3, 1)]
 
 
+def test_graph_of_counts_the_arrays_that_a_map_captures(monkeypatch):
+    table = tf.range(100)
+    dataset = tf.data.Dataset.range(4).map(lambda index: tf.gather(table, index))
+    assert private.graph_of(dataset).node
+    monkeypatch.setattr(private.dataset_graphs, "MAX_GRAPH_BYTES", 399)
+    assert private.graph_of(dataset) is None
+
+
+@pytest.mark.cluster
+def test_graph_of_notices_protobufs_own_limit():
+    table = tf.Variable(tf.ones([2100, 1 << 18]))
+    dataset = tf.data.Dataset.range(4).map(lambda index: tf.gather(table, index))
+    assert private.graph_of(dataset) is None
+
+
 def test_data_adapter_and_seed_next_pass():
     adapter = private.data_adapter(np.arange(20), batch_size=15, shuffle=True)
 

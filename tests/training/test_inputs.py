@@ -11,7 +11,9 @@ from neurst_like.api.backend import Alone
 from neurst_like.api.observer import Observer
 from neurst_like.data.cut import Cut
 from neurst_like.data.datasets import as_data
+from neurst_like.data.reading.stream import StreamBatches
 from neurst_like.errors import NotFiniteError
+from neurst_like.private import dataset_graphs
 from support.problems import assert_close, random, scalar
 
 X, Y = random(8, 3), random(8, 1, seed=1)
@@ -130,6 +132,43 @@ def test_a_random_map_draws_anew_in_each_epoch_and_alike_after_a_resume():
     assert len(set(np.ravel(whole))) == 16
     resumed.restore(2, unbroken.state(2), Observer())
     assert draws(resumed, [2, 3]) == whole[2:]
+
+
+def noisy(x, y):
+    return x + tf.random.uniform(tf.shape(x)), y
+
+
+LARGE = {
+    "deferred": lambda data: data.shuffle(8).map(lambda x, y: (x + tf.random.uniform([1]), y)),
+    "before a shuffle": lambda data: data.map(noisy).shuffle(8).batch(3).prefetch(2),
+    "of unknown length": lambda data: data.cache().filter(lambda x, y: True).batch(3).map(noisy),
+}
+
+
+@pytest.mark.parametrize("form", LARGE)
+def test_a_random_map_over_arrays_too_large_to_copy_draws_anew_too(form, monkeypatch):
+    monkeypatch.setattr(dataset_graphs, "MAX_GRAPH_BYTES", 0)
+    labels = np.arange(8, dtype=np.float32)[:, None]
+
+    def started():
+        keras.utils.set_random_seed(3)
+        dataset = LARGE[form](tf.data.Dataset.from_tensor_slices((labels, labels)))
+        reader = as_data(dataset, "train", scalar()).reader(3, 3)
+        batches = StreamBatches(reader, Cut((8,)), 3, Alone())
+        assert len(batches) == 8
+        return batches, lambda steps: np.stack(
+            [reader.decoded(batches.pieces(s))[0] for s in steps]
+        )
+
+    unbroken, read = started()
+    whole = read(range(5))
+    x, y = whole[:, 0], whole[:, 1]
+    np.testing.assert_equal(np.sort(y, 1), np.stack([labels] * 5))
+    np.testing.assert_equal(np.floor(x), y)
+    assert len(np.unique(x)) == x.size
+    resumed, read = started()
+    resumed.restore(4, unbroken.state(4), Observer())
+    np.testing.assert_equal(read([4]), whole[4:])
 
 
 def test_an_endless_repeat_gives_each_example_once_before_any_twice():

@@ -1,12 +1,16 @@
 """Copies of a pipeline that differ from it in one setting: a cache's file, or a pass's draws."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from neurst_like import private
 from neurst_like.errors import ConfigError
+
+Passes = Callable[[int], Iterable[Any]]
+"""Gives the elements of the pass that has a seed."""
 
 
 def with_own_cache_files(dataset: tf.data.Dataset, rank: int, sharded: bool) -> tf.data.Dataset:
@@ -43,8 +47,8 @@ def with_own_cache_files(dataset: tf.data.Dataset, rank: int, sharded: bool) -> 
     return private.dataset_from(graph, dataset)
 
 
-def redrawing(dataset: tf.data.Dataset, global_seed: int) -> Callable[[int], tf.data.Dataset]:
-    """Gives the dataset of a pass, in which random ops draw by that pass's seed.
+def redrawing(dataset: tf.data.Dataset, global_seed: int) -> Passes | None:
+    """Passes in which random ops draw by the pass's seed, or None if it is too large to copy.
 
     `Trainer` sets TensorFlow's global seed. Under one, tf.data makes the same draws in every pass,
     so every epoch would be augmented alike.
@@ -57,8 +61,10 @@ def redrawing(dataset: tf.data.Dataset, global_seed: int) -> Callable[[int], tf.
         return any(seeds) and seeds[0] == global_seed % (2**31 - 1)
 
     nodes = [node for each in private.functions_of(dataset) for node in private.nodes_of(each)]
-    if not any(map(follows_global_seed, nodes)) or (graph := private.graph_of(dataset)) is None:
+    if not any(map(follows_global_seed, nodes)):
         return lambda seed: dataset
+    if (graph := private.graph_of(dataset)) is None:
+        return None
     nodes = [node for function in graph.library.function for node in function.node_def]
     draws = list(filter(follows_global_seed, nodes))
 
@@ -66,5 +72,33 @@ def redrawing(dataset: tf.data.Dataset, global_seed: int) -> Callable[[int], tf.
         for node in draws:
             node.attr["seed"].i = seed >> 1
         return private.dataset_from(graph, dataset)
+
+    return of_pass
+
+
+def continuing(dataset: tf.data.Dataset, first_seed: int) -> Passes:
+    """Passes whose draws go on from those of the last, since one iterator reads them all.
+
+    So a pass follows from its number and not from its seed. `first_seed` starts again.
+    """
+
+    def passes() -> Iterator[Iterable[Any]]:
+        begun = 0
+
+        def number_of_pass(numbered: Any) -> int:
+            nonlocal begun
+            begun += int(numbered[0]) == 0
+            return begun
+
+        for _, group in itertools.groupby(dataset.enumerate().repeat(), number_of_pass):
+            yield (element for _, element in group)
+
+    remaining = passes()
+
+    def of_pass(seed: int) -> Iterable[Any]:
+        nonlocal remaining
+        if seed == first_seed:
+            remaining = passes()
+        return next(remaining, ())
 
     return of_pass

@@ -1,7 +1,7 @@
 """Passes over a `tf.data.Dataset`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -15,7 +15,7 @@ from neurst_like.api.source import Batch
 from neurst_like.collectives import shards
 from neurst_like.collectives.peers import CollectiveKind
 from neurst_like.data.batches import regrouped
-from neurst_like.data.pipelines.copies import redrawing, with_own_cache_files
+from neurst_like.data.pipelines.copies import Passes, continuing, redrawing, with_own_cache_files
 from neurst_like.data.pipelines.decoder import deferred
 from neurst_like.data.pipelines.split import has_fixed_shapes
 from neurst_like.data.reading.content import unordered_digest
@@ -56,7 +56,7 @@ class DatasetReader(Reader):
         self._global_seed = global_seed
         self._rank = 0
         self._decoder: Any = None
-        self._of_pass: Callable[[int], tf.data.Dataset] | None = None
+        self._of_pass: Passes | None = None
         count = int(dataset.cardinality())
         self.batches = count if count >= 0 and rows is None else None
         self._unbatched = self._given.unbatch() if batched and rows else self._given
@@ -96,7 +96,7 @@ class DatasetReader(Reader):
         # A shard may be of arrays that only this process was given.
         return None if self.sharded else unordered_digest(private.source_tensors(self._given))
 
-    def _open(self, seed: int) -> Callable[[int], tf.data.Dataset]:
+    def _open(self, seed: int) -> Passes:
         found = deferred(self._dataset, self._batched, seed, only_if_needed=self.uses_all)
         dataset, self._decoder, self.note = found
         self.defers = self._decoder is not None
@@ -112,7 +112,10 @@ class DatasetReader(Reader):
         if self._global_seed is None:
             return lambda _: dataset
         self.follows_seed = True
-        return redrawing(dataset, self._global_seed)
+        if passes := redrawing(dataset, self._global_seed):
+            return passes
+        self.carries_state = True
+        return continuing(dataset, seed)
 
     def _read(self, seed: int) -> Iterator[Batch]:
         self._of_pass = self._of_pass or self._open(seed)
@@ -121,10 +124,11 @@ class DatasetReader(Reader):
             batches = self._arrays(iter(self._of_pass(seed)))
         return regrouped(batches, self._rows) if self._rows else batches
 
-    def _arrays(self, iterator: tf.data.Iterator) -> Iterator[Batch]:
-        specs = tf.nest.flatten(iterator.element_spec)
+    def _arrays(self, iterator: Any) -> Iterator[Batch]:
+        specs = tf.nest.flatten(getattr(iterator, "element_spec", None))
         with self._naming_errors():
-            if not all(isinstance(spec, tf.TensorSpec) for spec in specs):  # As with a None.
+            # Elements may hold a None, and the passes of `continuing` have no spec.
+            if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
                 yield from map(as_arrays, iterator)
                 return
             places = tf.nest.pack_sequence_as(iterator.element_spec, list(range(len(specs))))
