@@ -16,7 +16,7 @@ import tensorflow as tf
 from keras.src import backend
 from keras.src.saving import saving_lib
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
-from tensorflow.python.ops import control_flow_util_v2
+from tensorflow.python.ops import control_flow_util_v2, gen_array_ops
 
 from neurst_like.private.models import replaced, tensorflow_function
 
@@ -117,6 +117,10 @@ FUNCTION_NAME = Patch(concrete_function, "_inference_name")
 BRANCH_NAME = Patch(control_flow_util_v2, "unique_fn_name")
 BRANCH_GRADIENT_NAME = Patch(control_flow_util_v2, "unique_grad_fn_name")
 
+# Then too, on a CPU: checks of indices, which XLA would skip.
+GATHER = Patch(gen_array_ops, "gather_v2")
+GATHER_ND = Patch(gen_array_ops, "gather_nd")
+
 # While exact mode's step is traced, so that its sums of floats keep their order.
 CREATE_OP = Patch(tf.__internal__.FuncGraph, "_create_op_internal")
 
@@ -130,7 +134,7 @@ VARIABLE_INITIALIZE = Patch(backend.Variable, "_initialize")
 FITS_IN_MEMORY = Patch(saving_lib, "is_memory_sufficient")
 
 # From the first use of `sparse_updates` on: tables are read, saved and loaded by rows.
-EMBEDDING_CALL = Patch(keras.layers.Embedding, "call")  # Also to check ids under XLA.
+EMBEDDING_CALL = Patch(keras.layers.Embedding, "call")
 EMBEDDING_SAVE = Patch(keras.layers.Embedding, "save_own_variables")
 EMBEDDING_LOAD = Patch(keras.layers.Embedding, "load_own_variables")
 

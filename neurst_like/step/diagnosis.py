@@ -23,7 +23,10 @@ Replay = Callable[[Batch, tf.Tensor], list[Any]]
 
 _MOST_EXAMPLES = 9
 # What TensorFlow's own kernels say of an id or a label, for which XLA's give NaN.
-_OUT_OF_RANGE = re.compile(r"(-?\d+) (?:is not in|which is outside the valid range of) \[0, (\d+)")
+_OUT_OF_RANGE = re.compile(
+    r"(-?\d+) (?:is not in|which is outside the valid range of) \[0, (\d+)"
+    r"|(\[[^]]*]) does not index into param shape (\[[^]]*])"
+)
 
 
 def explain(
@@ -113,6 +116,8 @@ def _first_layer(run: Callable[[], Any], batch: Batch) -> str:
     except tf.errors.InvalidArgumentError as error:
         if not (found := _OUT_OF_RANGE.search(str(error))):
             raise
+        if found[3]:
+            return f"The index {found[3]} is outside a tensor of shape {found[4]}."
         return f"An id or a label is {found[1]}, and must be from 0 to {int(found[2]) - 1}."
     data = "" if _is_finite(batch) else "The data itself holds a NaN or an infinity. "
     if forward:

@@ -23,6 +23,7 @@ _LEAST_VALUES = 50_000
 _MOST_WEIGHTS = 64
 # Draws with a seed of the model's own. XLA would give them other values than evaluation does.
 _FIXED_DRAWS = ("StatelessRandomGetKeyCounter", "StatelessMultinomial")
+_GATHERS = ("GatherV2", "GatherNd")
 
 
 def compiled(function: Function, use_xla: bool, signature: Any = None) -> Function:
@@ -101,16 +102,28 @@ def on_gpu() -> bool:
 
 
 def _checks_values(graph: tf.Graph) -> bool:
-    """Whether it asserts anything of more than shapes. XLA drops all assertions."""
-    ops, checked = graph.get_operations(), set[tf.Operation]()
-    for op in ops:  # An assertion in a graph is as a rule within a branch of its own.
-        if op.type in ("Assert", "CheckNumerics") or "AssertGuard" in op.name:
-            checked.update(tensor.op for tensor in op.inputs[:1])
+    """Whether TensorFlow's kernels would check more than shapes. XLA drops all checks."""
+    ops = graph.get_operations()
+    checked = {tensor.op for op in ops for tensor in _checked_by(op)}
     for op in reversed(ops):
         if op in checked and op.type not in ("Shape", "ShapeN", "Size", "Rank"):
             checked.update(tensor.op for tensor in op.inputs)
     inputs = [op.outputs[0] for op in checked if op.type == "Placeholder"]
     return any(each.shape.rank != 0 or each.dtype != tf.int32 for each in inputs)  # Not a count.
+
+
+def _checked_by(op: tf.Operation) -> Sequence[tf.Tensor]:
+    """The input for whose values the op may raise, if it has one."""
+    # An assertion in a graph is as a rule within a branch of its own.
+    if op.type in ("Assert", "CheckNumerics") or "AssertGuard" in op.name:
+        return op.inputs[:1]
+    # A gather of floats brings a check of its own: see `tracing/indices.py`.
+    gathers = op.type in _GATHERS and not op.outputs[0].dtype.is_floating
+    has_indices = gathers or op.type.startswith(("ScatterNd", "TensorScatter"))
+    # A gradient repeats the forward pass's indices, and a GPU checks none.
+    if not has_indices or "gradient_tape/" in op.name or on_gpu():
+        return ()
+    return [op.inputs[0 if op.type == "ScatterNd" else 1]]
 
 
 def helps_update(trained: Sequence[keras.Variable]) -> bool:

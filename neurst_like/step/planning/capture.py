@@ -20,7 +20,7 @@ from neurst_like.step.core.merge import Merge
 from neurst_like.step.core.parameters import Parameters
 from neurst_like.step.graphs import xla
 from neurst_like.step.graphs.user_lines import users_line
-from neurst_like.step.tracing import batch_norm, embedding_ids, row_hints
+from neurst_like.step.tracing import batch_norm, indices, row_hints
 from neurst_like.step.tracing.scope import KeyedScope
 
 
@@ -105,7 +105,8 @@ class Capture(KeyedScope):
         for patch in patches.CUDNN_CALLS:
             self.intercept(patch, row_hints.recurrent_kernel)
         if self._checks_ids:
-            self.intercept(patches.EMBEDDING_CALL, embedding_ids.nan_if_out_of_range)
+            self.intercept(patches.GATHER, indices.checked_gather)
+            self.intercept(patches.GATHER_ND, indices.checked_gather_nd)
         return super().__enter__()
 
     def mark_gradient(
