@@ -44,6 +44,8 @@ CASES = {
     "fashion_128": Case("The model of fashion_mnist.gin", 64, 4),
     "fashion_1024": Case("The same, with 1,024 hidden units", 64, 1),
 }
+CLASSIFIERS = [name for name in CASES if name != "pairs"]
+"""The cases that train under `speed.gin`'s own loss."""
 
 
 def bindings(case: str, replicas: int = REPLICAS, steps: int = 10**8) -> list[str]:
@@ -58,7 +60,7 @@ def bindings(case: str, replicas: int = REPLICAS, steps: int = 10**8) -> list[st
 def peer_parser(description: str | None) -> argparse.ArgumentParser:
     """The flags that every peer's loop takes."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("case", choices=CASES)
+    parser.add_argument("case", choices=CLASSIFIERS)
     parser.add_argument("--bfloat16", action="store_true", help="in mixed precision")
     parser.add_argument("--micro_batches", type=int, default=REPLICAS, help="of a global batch")
     return parser

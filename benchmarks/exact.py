@@ -5,7 +5,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, CLASSIFIERS
 from benchmarks.revision import ratio
 from benchmarks.speed import Contender
 from benchmarks.turns import in_turn, warmed_up
@@ -29,7 +29,7 @@ def measure(case: str, micro_batches: int, options: argparse.Namespace) -> list[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=_CASES)
+    parser.add_argument("--cases", nargs="+", choices=CLASSIFIERS, default=_CASES)
     parser.add_argument("--micro_batches", nargs="+", type=int, default=[2, 8])
     parser.add_argument("--after", type=int, default=0, help="steps to take before any is timed")
     parser.add_argument("--backend", default="horovod")

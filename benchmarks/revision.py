@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, CLASSIFIERS
 from benchmarks.speed import CONTENDERS, Command, Contender, measure
 from benchmarks.turns import median_and_range
 
@@ -77,7 +77,7 @@ def main() -> None:
     # The other contenders are loops of ours that use this tree's internal names.
     commands = [title for title, each in CONTENDERS.items() if each.loop is None]
     parser = parser_with_revision(__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:3])
+    parser.add_argument("--cases", nargs="+", choices=CLASSIFIERS, default=CLASSIFIERS[:3])
     parser.add_argument("--contenders", nargs="+", choices=commands, default=["horovod"])
     options = parser.parse_args()
     with checked_out(options.against) as root:

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from benchmarks import chart, saving
-from benchmarks.cases import CASES, GIN_FILE, REPLICAS, bindings
+from benchmarks.cases import CASES, CLASSIFIERS, GIN_FILE, REPLICAS, bindings
 from benchmarks.turns import WEIGHTS, in_turn, median_and_range, warmed_up
 
 Times = dict[str, dict[str, list[float]]]
@@ -100,7 +100,7 @@ def markdown(times: Times) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:3])
+    parser.add_argument("--cases", nargs="+", choices=CLASSIFIERS, default=CLASSIFIERS[:3])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=9, help="turns that each contender gets")
     parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="a folder")

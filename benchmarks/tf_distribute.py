@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.cases import CASES, REPLICAS
+from benchmarks.cases import CASES, CLASSIFIERS, REPLICAS
 from benchmarks.revision import ratio
 from benchmarks.speed import Contender
 from benchmarks.turns import in_turn, median_and_range, warmed_up
@@ -63,7 +63,7 @@ def measure(backend: str, case: str, rounds: int) -> dict[str, list[float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="multi_worker_mirrored")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:3])
+    parser.add_argument("--cases", nargs="+", choices=CLASSIFIERS, default=CLASSIFIERS[:3])
     parser.add_argument("--rounds", type=int, default=21, help="turns that each of the two gets")
     options = parser.parse_args()
     print(

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks.cases import CASES, REPLICAS
+from benchmarks.cases import CASES, CLASSIFIERS, REPLICAS
 from benchmarks.turns import in_turn, warmed_up
 
 _SCRIPT = "benchmarks.horovod_script"
@@ -33,7 +33,7 @@ def show(title: str, times: dict[str, float]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES)[:3])
+    parser.add_argument("--cases", nargs="*", choices=CLASSIFIERS, default=CLASSIFIERS[:3])
     parser.add_argument("--backends", nargs="+", default=["horovod"])
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
     parser.add_argument("--calls", type=int, default=100, help="of each eager collective")
