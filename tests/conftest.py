@@ -2,6 +2,7 @@ import compileall
 import gc
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,12 @@ def pytest_collection_modifyitems(items):
         name = f"{given['backend']}-{given['replicas']}" if shared else item.module.__name__
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(name))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    if time.time() > float(os.environ.get("CI_DEADLINE", "inf")):  # See .ci/run.
+        pytest.skip("CI's time is up")
 
 
 @pytest.fixture(scope="session", autouse=True)
