@@ -1,4 +1,4 @@
-"""Copies of a pipeline that differ from it in one setting: a cache's file, or a pass's draws."""
+"""Runs a pipeline with one thing changed: a cache's file, or a pass's random draws."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator

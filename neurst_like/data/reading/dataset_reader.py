@@ -125,13 +125,15 @@ class DatasetReader(Reader):
         return regrouped(batches, self._rows) if self._rows else batches
 
     def _arrays(self, iterator: Any) -> Iterator[Batch]:
-        specs = tf.nest.flatten(getattr(iterator, "element_spec", None))
+        gives_only_tensors = isinstance(iterator, tf.data.Iterator) and all(
+            isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(iterator.element_spec)
+        )
         with self._naming_errors():
-            # Elements may hold a None, and the passes of `continuing` have no spec.
-            if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
+            if not gives_only_tensors:  # Elements may hold a None, or come from `continuing`.
                 yield from map(as_arrays, iterator)
                 return
-            places = tf.nest.pack_sequence_as(iterator.element_spec, list(range(len(specs))))
+            count = len(tf.nest.flatten(iterator.element_spec))
+            places = tf.nest.pack_sequence_as(iterator.element_spec, list(range(count)))
             order, structure = optree.tree_flatten(keras.tree.lists_to_tuples(places))
             for tensors in private.flat_elements(iterator):
                 arrays = [np.asarray(tensors[place]) for place in order]

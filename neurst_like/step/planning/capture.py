@@ -91,7 +91,7 @@ class Capture(KeyedScope):
         self._groups, self._frozen = groups, frozen
         # Tables check their own ids, and on a GPU Keras checks none.
         is_large = xla.helps_update(parameters.model.trainable_weights)
-        self._checks_ids = is_large and not (parameters.tables or xla.on_gpu())
+        self._checks_indices = is_large and not (parameters.tables or xla.on_gpu())
         self._metric_ids = set(map(id, metrics))
         self._variables = {id(variable): variable for variable, _ in mapping}
         self._stored = dict(self.state_mapping)
@@ -104,7 +104,7 @@ class Capture(KeyedScope):
         self.intercept(patches.CTC_LOSS, row_hints.ctc_loss)
         for patch in patches.CUDNN_CALLS:
             self.intercept(patch, row_hints.recurrent_kernel)
-        if self._checks_ids:
+        if self._checks_indices:
             self.intercept(patches.GATHER, indices.checked_gather)
             self.intercept(patches.GATHER_ND, indices.checked_gather_nd)
         return super().__enter__()

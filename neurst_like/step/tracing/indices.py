@@ -49,7 +49,7 @@ def checked_gather_nd(
 
 
 def _is_checked(rows: tf.Tensor) -> bool:
-    """A gradient's gather repeats indices that the forward pass has had."""
+    """Whether to check it. A gradient's gather only repeats the forward pass's indices."""
     if not tf.is_symbolic_tensor(rows) or "gradient_tape/" in rows.name:
         return False
     return rows.dtype.is_floating and rows.shape.rank is not None
